@@ -1,0 +1,1 @@
+"""Keeps requests under their byte cap, and the prompt cache warm."""

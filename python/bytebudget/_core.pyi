@@ -1,0 +1,85 @@
+from collections.abc import Sequence
+from typing import Any, final
+
+def measure(
+    request: object, /, *, ensure_ascii: bool = False, separators: tuple[str, str] = (",", ":")
+) -> int:
+    """The exact size in bytes of `request` as JSON."""
+
+def estimate(
+    request: object, /, *, ensure_ascii: bool = False, separators: tuple[str, str] = (",", ":")
+) -> int:
+    """The size in bytes of `request` as JSON, from samples, leaning high."""
+
+def plain(value: object, /) -> Any:
+    """`value` made of dicts, lists, strings, bytes and scalars alone.
+
+    Only the containers above something else are copied, so plain data comes back as itself.
+    """
+
+def digest(value: object, /) -> bytes:
+    """A 32-byte cryptographic hash of plain data, whatever the order of its keys."""
+
+def chain(seed: bytes, digests: Sequence[bytes], /) -> list[bytes]:
+    """A hash for each prefix: item `n` covers `seed` and `digests[:n]`, from 0 to all of them."""
+
+def tokens(text: str, /) -> int:
+    """An estimate of the tokens in `text`."""
+
+def sweep() -> None:
+    """Forget the remembered strings that nothing else holds."""
+
+@final
+class Layout:
+    """What a wire format's keys mean to `survey`."""
+
+    def __new__(
+        cls,
+        *,
+        nests: Sequence[str] = (),
+        media_types: Sequence[str] = (),
+        media_keys: Sequence[str] = (),
+        marker_keys: Sequence[str] = (),
+        text_types: Sequence[str] = (),
+        opaque_keys: Sequence[str] = (),
+    ) -> Layout:
+        """
+        Args:
+            nests: Keys under which media can sit. Lists on the way are entered too. Anything
+                under another key, such as a tool's arguments, is never media.
+            media_types: A dict whose "type" is one of these is a media part.
+            media_keys: So is a dict with a dict under one of these keys.
+            marker_keys: Cache markers, in an item or in a dict reached through `nests`. The entry
+                counts for nothing, and so does a list item that holds nothing else.
+            text_types: `[{"type": one of these, "text": s}]` hashes like `s`.
+            opaque_keys: Signatures and the like, which hold no tokens.
+        """
+
+@final
+class Survey:
+    """Facts about each item of a list. Each attribute is built once."""
+
+    @property
+    def sizes(self) -> list[int]:
+        """Exact bytes as JSON, as if the cache markers were absent."""
+
+    @property
+    def marker_bytes(self) -> int:
+        """What the cache markers add to the sum of `sizes`."""
+
+    @property
+    def tokens(self) -> list[int]:
+        """Estimated tokens of everything but media parts."""
+
+    @property
+    def digests(self) -> list[bytes]:
+        """As `digest`, ignoring cache markers, null entries and a string versus a text block."""
+
+    @property
+    def media(self) -> list[tuple[tuple[Any, ...], dict[str, Any], int]]:
+        """Each outermost media part in order: its path from the list, itself, and its size."""
+
+def survey(
+    items: list[Any], layout: Layout, ensure_ascii: bool, separators: tuple[str, str], /
+) -> Survey:
+    """Size, hash and search plain data in one walk, remembering long strings by identity."""

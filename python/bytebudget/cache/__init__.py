@@ -1,0 +1,1 @@
+"""The prompt cache: marking it, watching it, and counting what it saves."""

@@ -1,0 +1,1 @@
+"""What an endpoint takes: settings, presets, and what its refusals teach."""
