@@ -1,0 +1,181 @@
+"""What every store promises, on memory, SQLite and Redis alike."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import pytest
+from bytebudget.store import Kind, Row, backend, open_store
+
+from tests.stores import reopen, until
+
+C, T, L = Kind.CHECKPOINT, Kind.TRACE, Kind.LIMIT
+HOUR, DAY = 3600, 86400
+
+
+class Note(NamedTuple):
+    time: float
+    data: bytes = b"row"
+
+    def row(self):
+        return Row(self.time, {"n": 1}, self.data)
+
+
+@pytest.fixture
+def retain(monkeypatch):
+    """Changes a kind's retention. Name it before the store, which reads it when made."""
+
+    def change(kind, **bounds):
+        for table in (backend.SHARED, backend.LOCAL):
+            monkeypatch.setitem(table, kind, table[kind]._replace(**bounds))
+
+    return change
+
+
+def test_get_gives_only_what_is_there(any_store):
+    store = any_store()
+    odd = {C + bytes(range(256)): b"\0\xff", T + b"": b"", L + b"*[": b"x" * 1_000_000}
+    for key, value in odd.items():
+        store.put(key, value)
+    keys = [*(C + b"%d" % n for n in range(20_000)), *odd, *odd]
+    assert store.get(keys) == odd
+    assert store.flush()
+    assert store.get(keys) == odd
+    assert store.get([]) == {}
+    assert not store.degraded
+
+
+def test_it_behaves_as_a_dict_whenever_the_writer_runs(any_store):
+    store, model, rng = any_store(), {}, random.Random(1)
+    keys = [kind + b"%d" % n for kind in (C, T, L) for n in range(3)]
+    for step in range(1500):
+        key, value = rng.choice(keys), b"%d" % step
+        match rng.choice(["put", "put", "add", "delete", "scan"]):
+            case "put":
+                store.put(key, value)
+                model[key] = value
+            case "add":
+                assert store.add(key, value) == model.setdefault(key, value)
+            case "delete":
+                store.delete(key)
+                model.pop(key, None)
+            case "scan":
+                assert store.scan(key[:1]) == {k: v for k, v in model.items() if k[0] == key[0]}
+        assert store.get(keys) == model
+    assert not store.degraded
+
+
+def test_the_first_of_racing_threads_wins(any_store):
+    store = any_store()
+
+    def race(n):
+        return [store.add(C + b"%d" % key, b"%d" % n) for key in range(50)]
+
+    with ThreadPoolExecutor(8) as pool:
+        first, *others = pool.map(race, range(8))
+    assert all(other == first for other in others)
+
+
+def test_each_thread_reads_its_own_last_write(any_store):
+    store = any_store()
+
+    def work(n):
+        key = T + b"%d" % n
+        for step in range(200):
+            store.put(key, b"%d" % step)
+            assert store.get([key]) == {key: b"%d" % step}
+        return key
+
+    with ThreadPoolExecutor(4) as pool:
+        keys = list(pool.map(work, range(4)))
+    assert store.scan(T) == dict.fromkeys(keys, b"199")
+
+
+def test_use_keeps_a_checkpoint_alive_but_not_a_limit(any_store, retain):
+    retain(C, seconds=1)
+    retain(L, seconds=1)
+    store = any_store()
+    store.add(C + b"idle", b"1")
+    store.add(C + b"used", b"2")
+    store.put(L + b"read", b"3")
+    until(lambda: store.get([C + b"used", L + b"read"]) == {C + b"used": b"2"})
+    assert store.scan(C) == {C + b"used": b"2"}
+    assert store.scan(L) == {}
+    assert store.add(C + b"idle", b"again") == b"again"
+
+
+def test_kinds_are_bounded_apart(any_store, retain):
+    retain(T, entries=20)
+    retain(C, entries=3)
+    store = any_store()
+    for name in (b"a", b"b", b"c"):
+        store.add(C + name, name)
+        store.flush()
+    for n in range(100):
+        store.put(T + b"%d" % n, b"")
+        store.flush()
+    assert store.scan(T).keys() == {T + b"%d" % n for n in range(80, 100)}
+    assert store.get([T + b"0"]) == {}
+
+    store.get([C + b"a"])
+    store.flush()
+    store.add(C + b"d", b"d")
+    store.flush()
+    assert store.scan(C).keys() == {C + b"a", C + b"c", C + b"d"}
+
+
+@pytest.mark.parametrize("any_store", ["memory", "sqlite"], indirect=True)
+def test_bytes_are_bounded_too(any_store, retain):
+    retain(C, size=1000)
+    store = any_store()
+    for n in range(10):
+        store.add(C + b"%d" % n, b"x" * 300)
+        store.flush()
+    assert store.scan(C).keys() == {C + b"7", C + b"8", C + b"9"}
+
+
+def test_totals_are_those_of_the_rows_in_the_window(any_store):
+    store, rng, now = any_store(), random.Random(2), time.time()
+    times = [now - rng.uniform(0, 31 * DAY) for _ in range(500)]
+    for at in times:
+        store.note(Note(at))
+    for start in (now - rng.uniform(0, 30 * DAY) for _ in range(20)):
+        first_hour = -(-start // HOUR) * HOUR
+        assert store.totals(start, now)["n"] == sum(at >= first_hour for at in times)
+
+
+def test_the_list_of_rows_is_bounded_and_the_totals_are_whole(any_store):
+    store, now = any_store(), time.time()
+    for n in range(12_000):
+        store.note(Note(now, b"%d" % n))
+        if n % 5000 == 0:
+            store.recent(0)
+    assert store.recent(2) == [b"11999", b"11998"]
+    assert len(store.recent(50_000)) == 10_000
+    assert store.totals(now - DAY, now) == {"n": 12_000}
+
+
+def test_an_entry_that_fails_is_counted_and_spoils_nothing(any_store):
+    store, now = any_store(), time.time()
+    store.note(object())
+    store.note(Note(now))
+    assert store.totals(now - DAY, now + HOUR) == {"n": 1, "dropped": 1}
+    assert not store.degraded
+
+
+def test_another_worker_sees_writes_without_a_flush(shared_spec):
+    ours, theirs = open_store(shared_spec), reopen(shared_spec)
+    ours.put(L + b"k", b"v")
+    until(lambda: theirs.get([L + b"k"]))
+    assert theirs.add(L + b"k", b"late") == b"v"
+
+
+def test_a_limit_that_another_worker_deletes_is_gone_at_once(shared_spec):
+    ours, theirs = open_store(shared_spec), reopen(shared_spec)
+    ours.put(L + b"k", b"v")
+    assert ours.flush()
+    assert ours.get([L + b"k"])
+    theirs.delete(L + b"k")
+    assert theirs.flush()
+    assert ours.get([L + b"k"]) == {}
