@@ -12,14 +12,22 @@ from bytebudget.errors import (
 
 if TYPE_CHECKING:
     from bytebudget._core import measure
+    from bytebudget.cache.usage import UsageReport, usage_report
     from bytebudget.events import Event
+    from bytebudget.limits.refusals import Refusal, classify_error
     from bytebudget.size import estimate
+    from bytebudget.store import StoreError
 
 # Loaded on first use, so that sizing a request imports next to nothing.
 _LAZY = {
     "Event": "events",
+    "Refusal": "limits.refusals",
+    "StoreError": "store",
+    "UsageReport": "cache.usage",
+    "classify_error": "limits.refusals",
     "estimate": "size",
     "measure": "_core",
+    "usage_report": "cache.usage",
 }
 
 __all__ = [
@@ -27,10 +35,15 @@ __all__ = [
     "CompactionError",
     "Event",
     "ImageError",
+    "Refusal",
     "RequestError",
     "SettingsError",
+    "StoreError",
+    "UsageReport",
+    "classify_error",
     "estimate",
     "measure",
+    "usage_report",
 ]
 
 if not TYPE_CHECKING:  # type checkers would take any misspelt name for one of these

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from bytebudget.errors import SettingsError
 from bytebudget.events import Event
 from bytebudget.store import Row, Store, StoreError, open_store
 from bytebudget.store.backend import DAY, RECENT_ROWS
@@ -168,7 +169,7 @@ def usage_report(
     store, and `StoreError` if it cannot be read.
     """
     if not isinstance(calls, int) or calls < 0:
-        raise ValueError(f"calls must be a whole number from 0 up, not {calls!r}")
+        raise SettingsError(f"calls: give a whole number from 0 up, not {calls!r}", "calls")
     if not isinstance(store, Store):
         store = open_store(store, create=False)
     now = time.time()

@@ -9,6 +9,7 @@ from bytebudget.errors import ByteBudgetError
 _COMMANDS = {
     "explain": "Show where a request's bytes are, and what fitting it would do.",
     "fit": "Print a request fitted to a limit.",
+    "usage": "Show each model's cache hit rate, tokens and cost.",
 }
 
 

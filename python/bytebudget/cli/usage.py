@@ -6,7 +6,9 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 import msgspec
+
 from bytebudget.cache.usage import CallUsage, ModelUsage, usage_report
+from bytebudget.cli import printable
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -83,7 +85,7 @@ def _table(
 def _model_row(line: ModelUsage) -> tuple[str, ...]:
     tokens = (line.read_tokens, line.written_tokens, line.uncached_tokens)
     return (
-        _plain(line.model),
+        printable(line.model),
         *map(_count, (line.calls, line.calls_with_cache_data)),
         _share(line.hit_rate),
         *(_count(count if line.calls_with_cache_data else None) for count in tokens),
@@ -95,16 +97,11 @@ def _model_row(line: ModelUsage) -> tuple[str, ...]:
 def _call_row(call: CallUsage) -> tuple[str, ...]:
     return (
         f"{datetime.fromtimestamp(call.time):%m-%d %H:%M:%S}",
-        _plain(call.model),
+        printable(call.model),
         "summary" if call.summary else "reply",
         *map(_count, (call.bytes, call.input_tokens, call.read_tokens)),
         _dollars(call.cost),
     )
-
-
-def _plain(name: str) -> str:
-    """Names come from traffic, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
 
 
 def _count(count: int | None) -> str:

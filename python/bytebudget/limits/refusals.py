@@ -98,7 +98,8 @@ def _table() -> dict[str, Any]:
 
 @cache
 def _pattern(source: str) -> re.Pattern[str]:
-    return re.compile(re.sub(r"\{([a-z_]+)\}", lambda term: _table()["terms"][term[1]], source))
+    terms = _table()["terms"]  # they keep their spaces inside a verbose pattern
+    return re.compile(re.sub(r"\{([a-z_]+)\}", lambda term: f"(?-x:{terms[term[1]]})", source))
 
 
 def _applies(rule: Mapping[str, Any], status: int | None, text: str) -> bool:
@@ -151,8 +152,19 @@ def _spoken(node: object, depth: int) -> Iterator[str]:
         if parsed is not None:
             yield from _spoken(parsed, depth + 1)
         else:
-            head = node[:_CHARS]
-            yield _prose(head if isinstance(head, str) else head.decode(errors="replace"), depth)
+            yield _prose(_head(node), depth)
+
+
+def _head(body: str | bytes | bytearray) -> str:
+    """The start of a text, without data URLs. The verdict on a long one comes after it."""
+    head, tail = (
+        part if isinstance(part, str) else part.decode(errors="replace")
+        for part in (body[:_CHARS], body[-_CHARS // 8 :])
+    )
+    head = re.sub(r"data:[\w/+.-]{1,60};base64,[\w+/=.-]*", "dataurl", head)
+    if len(body) > _CHARS and head.endswith("dataurl"):
+        head += re.sub(r"^[\w+/=.-]*", "", tail)
+    return head
 
 
 def _is_spoken(key: object) -> bool:
@@ -170,7 +182,6 @@ def _prose(text: str, depth: int) -> str:
         return f"{key} {'' if ' ' in quoted else quoted} "
 
     text = _pattern(_table()["echo"]).split(text, maxsplit=1)[0]
-    text = re.sub(r"data:[\w/+.-]{1,60};base64,[\w+/=.-]*", "dataurl", text)
     text = re.sub(r"(?s)<(style|script)\b.*?(</\1>|$)|</?[a-zA-Z][^<>]{0,200}>", " ", text)
     return re.sub(_QUOTED, unquote, text)
 

@@ -12,8 +12,9 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from math import inf
 from queue import Empty, SimpleQueue
-from time import sleep, time
+from time import monotonic, sleep, time
 from typing import Literal, TypeVar
 
 from bytebudget.events import log
@@ -32,6 +33,8 @@ _PAUSE = 0.002
 """Seconds between batches, in which the next one gathers."""
 _RETRY = (0.5, 15.0)
 """Seconds between tries of a backend that is down: at first, and at most."""
+_CALM = 60.0
+"""Failures closer together than this many seconds are one outage, with one warning."""
 _EXIT_WAIT = 3.0
 
 
@@ -65,6 +68,8 @@ class Store:
         self._writer: threading.Thread | None = None
         self._awake = False
         self._alarm: SimpleQueue[threading.Event | None] = SimpleQueue()
+        self._failed_at = -inf
+        self._retry_after = _RETRY[0]
         self.degraded = False
 
     def __repr__(self) -> str:
@@ -235,13 +240,13 @@ class Store:
 
     def _write_all(self) -> None:
         """Write what was waiting at the start; others may go on adding."""
-        if self.degraded:
+        if recovering := self.degraded:
             self._backend.get([Kind.LIMIT])
         # Keys get a turn after each batch of entries, since other workers wait for them.
         for _ in range(len(self._entries) // _ENTRIES_A_BATCH + 2):
             self._write_keys()
             self._write_entries()
-        if self.degraded:
+        if recovering:
             self.degraded = False
             log.info("The store (%s) is back.", self._backend.name)
 
@@ -254,7 +259,10 @@ class Store:
 
     def _fail(self, error: Exception) -> None:
         with self._state_lock:
-            known, self.degraded = self.degraded, True
+            known = self.degraded or monotonic() < self._failed_at + _CALM
+            self._retry_after = min(2 * self._retry_after, _RETRY[1]) if known else _RETRY[0]
+            self._failed_at = monotonic()
+            self.degraded = True
         if not known:
             log.warning(
                 "The store (%s) failed: %s. Until it is back, this process uses its own copy.",
@@ -287,20 +295,20 @@ class Store:
             util.Finalize(None, self._finish, exitpriority=0)
 
     def _run(self) -> None:
-        retry = _RETRY[0]
         while True:
             waiter = None
             with suppress(Empty):
-                waiter = self._alarm.get(timeout=retry if self.degraded else None)
-            retry = min(2 * retry, _RETRY[1]) if self.degraded else _RETRY[0]
-            # While the backend is down the flag stays up, so that new work doesn't cause a try.
-            self._awake = self.degraded
-            if self.flush() and self._awake:
-                self._awake = False
-                self._wake()
+                waiter = self._alarm.get(timeout=self._next_try() if self.degraded else None)
+            self._awake = False
+            if waiter or not (self.degraded and self._next_try()):
+                self.flush()
             if waiter:
                 waiter.set()
             sleep(_PAUSE)
+
+    def _next_try(self) -> float:
+        """Seconds until a backend that failed is tried again."""
+        return max(self._failed_at + self._retry_after - monotonic(), 0)
 
     def _finish(self) -> None:
         """Give the writer a last turn. It is a daemon, so exit goes on if it hangs."""

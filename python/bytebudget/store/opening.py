@@ -41,7 +41,7 @@ def open_store(spec: str | os.PathLike[str] | None, *, create: bool = True) -> S
 def _sqlite(path: str, create: bool) -> Backend:
     from bytebudget.store.sqlite import SQLite
 
-    if not (create or os.path.exists(path)):
+    if not (create or (os.path.exists(path) and os.path.getsize(path))):
         raise SettingsError(f"store: there is no store at {path}", "store")
     if not os.path.isdir(folder := os.path.dirname(path)):
         raise SettingsError(f"store: the folder {folder} does not exist", "store")
