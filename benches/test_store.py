@@ -7,10 +7,10 @@ import timeit
 from typing import NamedTuple
 
 import pytest
-
 from bytebudget import usage_report
 from bytebudget.cache.usage import record
 from bytebudget.store import Kind, Row, Store
+
 from tests.redis_server import redis_server  # noqa: F401
 from tests.stores import any_store  # noqa: F401
 from tests.test_usage_report import DAY, call, chat
