@@ -1,0 +1,74 @@
+//! How `json.dumps`'s options set the size of everything but the inside of strings.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use crate::cpython;
+use crate::escapes::encoded;
+use crate::node::{Scalar, spell};
+
+pub const QUOTES: u64 = 2;
+
+/// The lengths in bytes of the `separators` argument.
+#[derive(Clone, Copy)]
+pub struct Separators {
+    item: u64,
+    key: u64,
+}
+
+impl Separators {
+    pub const COMPACT: Self = Self { item: 1, key: 1 };
+}
+
+impl<'py> FromPyObject<'_, 'py> for Separators {
+    type Error = PyErr;
+
+    fn extract(pair: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let Ok::<[Bound<PyString>; 2], _>([item, key]) = pair.extract() else {
+            return Err(PyTypeError::new_err("separators must be a pair of strings"));
+        };
+        Ok(Self {
+            item: item.encode_utf8()?.as_bytes().len() as u64,
+            key: key.encode_utf8()?.as_bytes().len() as u64,
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    pub ensure_ascii: bool,
+    pub separators: Separators,
+}
+
+impl Dialect {
+    /// The brackets and separators of a container with `len` items.
+    pub fn punctuation(self, is_dict: bool, len: usize) -> u64 {
+        let (len, Separators { item, key }) = (len as u64, self.separators);
+        2 + len.saturating_sub(1) * item + if is_dict { len * key } else { 0 }
+    }
+
+    #[inline(always)]
+    pub fn size(self, scalar: Scalar) -> PyResult<u64> {
+        Ok(match scalar {
+            Scalar::Str(string) => QUOTES + encoded(cpython::text(string)?).pick(self.ensure_ascii),
+            Scalar::Null | Scalar::Bool(true) => 4,
+            Scalar::Bool(false) => 5,
+            Scalar::Int(int) => {
+                let digits = int.unsigned_abs().checked_ilog10().unwrap_or(0) + 1;
+                u64::from(digits) + u64::from(int < 0)
+            }
+            Scalar::Number(number) => spell(number)?.len()? as u64,
+            Scalar::Bytes(len) => QUOTES + 4 * (len as u64).div_ceil(3),
+        })
+    }
+}
+
+/// What a scalar gains by being a key: JSON keys are always quoted.
+pub fn key_quotes(key: Scalar) -> u64 {
+    if matches!(key, Scalar::Str(_)) {
+        0
+    } else {
+        QUOTES
+    }
+}

@@ -1,0 +1,101 @@
+//! What a wire format's words mean to `survey`.
+
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use crate::cpython;
+use crate::text::Text;
+
+/// What one word means as a key, and as the value of "type".
+#[derive(Clone, Copy, Default)]
+pub struct Meaning(u8);
+
+impl Meaning {
+    pub const NEST: Self = Self(1);
+    pub const MEDIA_KEY: Self = Self(1 << 1);
+    pub const MARKER_KEY: Self = Self(1 << 2);
+    pub const OPAQUE_KEY: Self = Self(1 << 3);
+    pub const TYPE_KEY: Self = Self(1 << 4);
+    pub const TEXT_KEY: Self = Self(1 << 5);
+    pub const MEDIA_TYPE: Self = Self(1 << 6);
+    pub const TEXT_TYPE: Self = Self(1 << 7);
+
+    pub fn is(self, meaning: Self) -> bool {
+        self.0 & meaning.0 != 0
+    }
+}
+
+struct Word {
+    width: u8,
+    raw: Box<[u8]>,
+    meaning: Meaning,
+}
+
+/// What a wire format's keys mean to `survey`.
+#[pyclass(frozen, module = "bytebudget._core")]
+#[derive(Default)]
+pub struct Layout {
+    /// By length, so that a look-up compares one or two words.
+    words: [Vec<Word>; 16],
+}
+
+type Words<'py> = Vec<Bound<'py, PyString>>;
+
+#[pymethods]
+impl Layout {
+    #[new]
+    #[pyo3(
+        signature = (*, nests = vec![], media_types = vec![], media_keys = vec![],
+            marker_keys = vec![], text_types = vec![], opaque_keys = vec![]),
+        text_signature = "(*, nests=(), media_types=(), media_keys=(), marker_keys=(), \
+            text_types=(), opaque_keys=())"
+    )]
+    fn new(
+        nests: Words,
+        media_types: Words,
+        media_keys: Words,
+        marker_keys: Words,
+        text_types: Words,
+        opaque_keys: Words,
+    ) -> PyResult<Self> {
+        let mut layout = Self::default();
+        layout.define(Text::Ucs1(b"type"), Meaning::TYPE_KEY);
+        layout.define(Text::Ucs1(b"text"), Meaning::TEXT_KEY);
+        for (words, meaning) in [
+            (nests, Meaning::NEST),
+            (media_types, Meaning::MEDIA_TYPE),
+            (media_keys, Meaning::MEDIA_KEY),
+            (marker_keys, Meaning::MARKER_KEY),
+            (text_types, Meaning::TEXT_TYPE),
+            (opaque_keys, Meaning::OPAQUE_KEY),
+        ] {
+            for word in &words {
+                layout.define(cpython::text(word)?, meaning);
+            }
+        }
+        Ok(layout)
+    }
+}
+
+impl Layout {
+    fn define(&mut self, word: Text, meaning: Meaning) {
+        let (width, raw) = (word.width(), word.raw().into());
+        // The newest entry for a word is found first, and has all its meanings.
+        let meaning = Meaning(self.meaning(word).0 | meaning.0);
+        self.words[word.len() % self.words.len()].insert(
+            0,
+            Word {
+                width,
+                raw,
+                meaning,
+            },
+        );
+    }
+
+    #[inline(always)]
+    pub fn meaning(&self, text: Text) -> Meaning {
+        let mut words = self.words[text.len() % self.words.len()].iter();
+        let found = words.find(|word| word.width == text.width() && word.raw.iter().eq(text.raw()));
+        found.map_or(Meaning::default(), |word| word.meaning)
+    }
+}

@@ -1,0 +1,148 @@
+//! `measure` and `estimate`. One walk sizes all but the long strings, which it sets aside to be
+//! scanned or sampled together.
+
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use crate::cpython;
+use crate::dialect::{Dialect, QUOTES, Separators, key_quotes};
+use crate::escapes::encoded;
+use crate::node::Scalar;
+use crate::sample;
+use crate::text::Text;
+use crate::turn::Turn;
+use crate::walk::{Container, Leaf, Visitor, walk};
+
+/// A shorter string is scanned on the spot, while its header is in the cache.
+const LONG: usize = 256;
+/// So is any string within this much of the start, which spares small requests the detour.
+const SMALL_REQUEST: u64 = 32 * 1024;
+/// Bounds the memory for strings set aside.
+const BATCH: usize = 8192;
+const SCANNED_A_MICROSECOND: u64 = 10_000;
+
+/// The exact size in bytes of `request` as JSON.
+#[pyfunction]
+#[pyo3(
+    signature = (request, /, *, ensure_ascii = false, separators = Separators::COMPACT),
+    text_signature = "(request, /, *, ensure_ascii=False, separators=(',', ':'))"
+)]
+pub fn measure(
+    request: &Bound<'_, PyAny>,
+    ensure_ascii: bool,
+    separators: Separators,
+) -> PyResult<u64> {
+    size(request, ensure_ascii, separators, u64::MAX)
+}
+
+/// The size in bytes of `request` as JSON, from samples, leaning high.
+#[pyfunction]
+#[pyo3(
+    signature = (request, /, *, ensure_ascii = false, separators = Separators::COMPACT),
+    text_signature = "(request, /, *, ensure_ascii=False, separators=(',', ':'))"
+)]
+pub fn estimate(
+    request: &Bound<'_, PyAny>,
+    ensure_ascii: bool,
+    separators: Separators,
+) -> PyResult<u64> {
+    size(request, ensure_ascii, separators, sample::WORTH_SAMPLING)
+}
+
+fn size(
+    request: &Bound<'_, PyAny>,
+    ensure_ascii: bool,
+    separators: Separators,
+    sample_above: u64,
+) -> PyResult<u64> {
+    let turn = Turn::new(request.py());
+    let mut sizer = Sizer {
+        turn: &turn,
+        dialect: Dialect {
+            ensure_ascii,
+            separators,
+        },
+        sample_above,
+        bytes: 0,
+        set_aside: Vec::new(),
+    };
+    walk(&turn, "request", request, &mut sizer)?;
+    if !sizer.set_aside.is_empty() {
+        sizer.settle()?;
+    }
+    Ok(sizer.bytes)
+}
+
+struct Sizer<'a, 'py> {
+    turn: &'a Turn<'py>,
+    dialect: Dialect,
+    /// The most characters set aside that are still scanned in full.
+    sample_above: u64,
+    bytes: u64,
+    set_aside: Vec<Bound<'py, PyString>>,
+}
+
+impl<'py> Sizer<'_, 'py> {
+    fn settle(&mut self) -> PyResult<()> {
+        let strings = std::mem::take(&mut self.set_aside);
+        let mut texts = Vec::with_capacity(strings.len());
+        for string in &strings {
+            texts.push(cpython::text(string)?);
+        }
+        let characters: u64 = texts.iter().map(|text| text.len() as u64).sum();
+        self.bytes += if characters > self.sample_above {
+            sample::estimate(&texts, self.dialect.ensure_ascii)
+        } else {
+            self.scan(texts)
+        };
+        Ok(())
+    }
+
+    fn scan(&self, texts: Vec<Text>) -> u64 {
+        let stored: u64 = texts.iter().map(|text| text.raw().len() as u64).sum();
+        let mut pieces: Vec<_> = (texts.into_iter().flat_map(Text::pieces))
+            .map(|piece| (piece, 0))
+            .collect();
+        let expected = Duration::from_micros(stored / SCANNED_A_MICROSECOND);
+        let ensure_ascii = self.dialect.ensure_ascii;
+        self.turn.for_each(&mut pieces, expected, |(piece, bytes)| {
+            *bytes = encoded(*piece).pick(ensure_ascii);
+        });
+        pieces.iter().map(|(_, bytes)| bytes).sum()
+    }
+}
+
+impl<'py> Visitor<'py> for Sizer<'_, 'py> {
+    const NEEDS_EXACT_TYPES: bool = false;
+
+    #[inline(always)]
+    fn key(&mut self, key: Leaf<'_, 'py>) -> PyResult<()> {
+        self.bytes += key_quotes(key.scalar);
+        self.value(key)
+    }
+
+    #[inline(always)]
+    fn value(&mut self, value: Leaf<'_, 'py>) -> PyResult<()> {
+        if let Scalar::Str(string) = value.scalar
+            && let len @ LONG.. = cpython::text(string)?.len()
+            && self.bytes + len as u64 > SMALL_REQUEST
+        {
+            self.bytes += QUOTES;
+            self.set_aside.push(string.clone());
+            if self.set_aside.len() == BATCH {
+                self.settle()?;
+            }
+        } else {
+            self.bytes += self.dialect.size(value.scalar)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn close(&mut self, container: &Container<'py>, _: &[Container<'py>]) -> PyResult<()> {
+        self.bytes += self.dialect.punctuation(container.is_dict, container.len);
+        Ok(())
+    }
+}
