@@ -4,6 +4,7 @@ mod canonical;
 mod cpython;
 mod dialect;
 mod escapes;
+mod image;
 mod layout;
 mod memory;
 mod node;
@@ -30,5 +31,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(memory::sweep, module)?)?;
     module.add_class::<layout::Layout>()?;
     module.add_class::<survey::Survey>()?;
+    image::register(module)?;
     Ok(())
 }

@@ -83,3 +83,34 @@ def survey(
     items: list[Any], layout: Layout, ensure_ascii: bool, separators: tuple[str, str], /
 ) -> Survey:
     """Size, hash and search plain data in one walk, remembering long strings by identity."""
+
+@final
+class Header:
+    """What a picture's first and last bytes say. The size is as stored, before EXIF rotation."""
+
+    @property
+    def format(self) -> str:
+        """The subtype of `media_type`, such as "png"."""
+
+    @property
+    def media_type(self) -> str: ...
+    @property
+    def width(self) -> int: ...
+    @property
+    def height(self) -> int: ...
+    @property
+    def animated(self) -> bool: ...
+    @property
+    def complete(self) -> bool:
+        """Whether it ends with its trailer. If not, it is either cut short or padded."""
+
+def read_header(data: str | bytes, /) -> Header | None:
+    """The header of a data URI, bare base64 or a file; None if it is no known raster format."""
+
+def payload_start(text: str, /) -> int:
+    """The index after a data URI's comma, or 0 for any other text."""
+
+def from_base64(text: str, /) -> bytes:
+    """The bytes in a data URI or in bare base64, of either alphabet. Raises ValueError."""
+
+def to_base64(data: bytes, /) -> str: ...

@@ -1,0 +1,1 @@
+"""Pictures and documents: reading, compressing, repairing and downloading them."""

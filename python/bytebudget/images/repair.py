@@ -1,0 +1,243 @@
+"""Finds what a provider would refuse in an image, and mends it.
+
+`diagnose`, `shrink` and `suspect` read only the header and say what would be done, so a request
+can be planned before any picture is decoded. `mend` does it, once for each content.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from bytebudget._core import digest, payload_start
+from bytebudget.events import log
+from bytebudget.images import recipe
+from bytebudget.images.header import (
+    Header,
+    base64_length,
+    data_uri,
+    encoded_length,
+    file_bytes,
+    in_form_of,
+    read_header,
+)
+from bytebudget.images.memo import Memo
+from bytebudget.images.recipe import (
+    COMMON_FORMATS,
+    EDGE,
+    PATCHES,
+    Recipe,
+    Size,
+    file_size,
+    fit,
+    past_pixel_limit,
+    tightest,
+    within,
+)
+from bytebudget.limits.settings import MiB, Settings
+
+Reason = Literal["label", "format", "bytes", "pixels", "compress", "suspect", "corrupt"]
+
+_HEIF = ("heic", "heif")
+_MODERN = (*_HEIF, "avif", "jxl", "jp2")
+"""Formats that some hosts take and that Pillow may be unable to read."""
+_TRAILERS = {"png": b"IEND\xaeB`\x82", "jpeg": b"\xff\xd9", "gif": b"\0;"}
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """What is wrong with an image, and all that `mend` needs to put it right."""
+
+    reason: Reason
+    planned: int
+    """The most base64 characters that the mended image can have."""
+    recipe: Recipe | None = None
+    """None if the file is kept as it is. A suspect's is used only if it proves damaged."""
+    mislabelled: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Mended:
+    data: str | bytes
+    """In the form that the image came in: a data URI, bare base64 or bytes."""
+    media_type: str
+    width: int
+    height: int
+    scale: float = 1.0
+    """The new size over the old."""
+    changed: bool = True
+
+
+_CORRUPT = Fault("corrupt", 0)
+
+_cache: Memo[Mended | None] = Memo(256 * MiB, lambda result: len(result.data) if result else 0)
+
+
+def diagnose(
+    data: str | bytes,
+    header: Header | None,
+    label: str | None,
+    settings: Settings,
+    *,
+    edge: int | None = None,
+) -> Fault | None:
+    """What must be done to an image labelled with the media type `label`, if anything.
+
+    `edge` is a tighter pixel cap than the settings have, for a request with many images.
+    """
+    if settings.images == "off":
+        return None
+    length = base64_length(data)
+    if header is None:
+        claimed = _subtype(label)
+        possible = claimed in _MODERN and takes(claimed, settings)
+        return None if length and possible else _CORRUPT
+    format, width, height = header.format, header.width, header.height
+    if past_pixel_limit(width, height):
+        return _CORRUPT
+
+    edge = tightest(edge, settings.max_image_edge) if edge else settings.max_image_edge
+    cap = settings.max_image_bytes
+    compressing = settings.images == "compress" and format not in _MODERN
+    reason: Reason
+    if not takes(format, settings) or (header.animated and not settings.animated_images):
+        reason = "format"
+    elif not within(width, height, edge, settings.max_image_patches):
+        reason = "pixels"
+    elif cap and length > cap:
+        reason = "bytes"
+    elif compressing and not (
+        within(width, height, EDGE, PATCHES) and length <= encoded_length(settings.image_threshold)
+    ):
+        reason = "compress"
+    else:
+        mislabelled = label is not None and not _names(label, header)
+        if not header.complete:
+            return _suspect(header, length, settings.image_formats, mislabelled)
+        return Fault("label", length, mislabelled=True) if mislabelled else None
+
+    size = _size(header, settings, edge)
+    scaled_png = format == "png" and (size != (width, height) or header.animated)
+    ceiling = _room(header, length, size, cap)
+    if settings.images == "compress":
+        plan = recipe.compression(size, scaled_png, settings, ceiling)
+        ceiling = max(plan.lossless, plan.target)
+        return Fault(reason, encoded_length(ceiling), replace(plan, ceiling=ceiling))
+    plan = recipe.repair(size, scaled_png, settings.image_formats, ceiling)
+    return Fault(reason, encoded_length(ceiling), plan)
+
+
+def shrink(data: str | bytes, header: Header | None, settings: Settings, planned: int) -> Fault:
+    """A fault whose mending squeezes an image into `planned` base64 characters."""
+    if header is None or past_pixel_limit(header.width, header.height):
+        return _CORRUPT
+    size = _size(header, settings, settings.max_image_edge)
+    cap = max(0, min(planned, settings.max_image_bytes or planned))
+    ceiling = _room(header, base64_length(data), size, cap)
+    plan = recipe.repair(size, False, settings.image_formats, ceiling)
+    return Fault("bytes", encoded_length(ceiling), plan)
+
+
+def suspect(data: str | bytes, header: Header | None) -> Fault:
+    """A fault whose mending decodes the whole image, for when a provider has refused one."""
+    if header is None or past_pixel_limit(header.width, header.height):
+        return _CORRUPT
+    length, size = base64_length(data), (header.width, header.height)
+    if header.format in COMMON_FORMATS:
+        return _suspect(header, length, ("png", "jpeg"), False)
+    if header.format in _HEIF:  # Pillow cannot read these, which is no sign that they are bad.
+        return Fault("suspect", length)
+    ceiling = _room(header, length, size, None)
+    plan = recipe.repair(fit(size, None, None), False, ("png", "jpeg"), ceiling)
+    return Fault("format", encoded_length(ceiling), plan)
+
+
+def mend(data: str | bytes, fault: Fault) -> Mended | None:
+    """The image put right, or None if a placeholder must take its place. Never raises."""
+    if fault.reason == "corrupt":
+        return None
+    result = _cache.get(_key(data, fault), lambda _: _try_mending(data, fault))
+    return replace(result, data=data) if result and not result.data else result
+
+
+def mended(data: str | bytes, fault: Fault) -> bool:
+    """Whether `mend` has its answer at hand."""
+    return fault.reason == "corrupt" or _key(data, fault) in _cache
+
+
+def takes(format: str, settings: Settings) -> bool:
+    """Whether the provider takes a format. An unknown one gets the benefit of the doubt."""
+    if settings.image_formats is None:
+        return format in COMMON_FORMATS or format in _MODERN
+    return format in settings.image_formats
+
+
+def is_whole(file: bytes, header: Header) -> bool:
+    """Whether a file has its trailer, even if padding follows. Raises if it does not decode."""
+    from bytebudget.images import pixels
+
+    pixels.decode(file, header.format, fit((header.width, header.height), 256, None))
+    return header.complete or _TRAILERS.get(header.format, b"") in file
+
+
+def _subtype(label: str | None) -> str:
+    return (label or "").partition(";")[0].strip().lower().removeprefix("image/")
+
+
+def _names(label: str, header: Header) -> bool:
+    return label == header.media_type or (header.format in _HEIF and _subtype(label) in _HEIF)
+
+
+def _size(header: Header, settings: Settings, edge: int | None) -> Size:
+    patches = settings.max_image_patches
+    if settings.images == "compress":
+        edge, patches = tightest(edge, EDGE), tightest(patches, PATCHES)
+    return fit((header.width, header.height), edge, patches)
+
+
+def _room(header: Header, length: int, size: Size, cap: int | None) -> int:
+    """The bytes that encoding an image again may take, held to a cap in base64 characters.
+
+    A JPEG at quality 60 takes between 1/48 byte a pixel (blank) and 1/2 (noise). Between those,
+    a JPEG hardly grows, while sharp text from another format can grow severalfold.
+    """
+    area = size[0] * size[1]
+    grown = file_size(length * 5 // 4 if header.format == "jpeg" else length * 8)
+    room = 4096 + min(max(grown, area // 48), area // 2)
+    return room if cap is None else min(room, file_size(cap))
+
+
+def _suspect(
+    header: Header, length: int, formats: tuple[str, ...] | None, mislabelled: bool
+) -> Fault:
+    size = fit((header.width, header.height), None, None)
+    plan = recipe.repair(size, header.format == "png", formats, file_size(length))
+    return Fault("suspect", length, plan, mislabelled)
+
+
+def _key(data: str | bytes, fault: Fault) -> Hashable:
+    return digest(data), isinstance(data, str), fault
+
+
+def _try_mending(data: str | bytes, fault: Fault) -> Mended | None:
+    try:
+        header = read_header(data)
+        return _mend(data, header, fault) if header else None
+    except Exception as error:  # Decoders raise all sorts on damaged files.
+        log.debug("An image could not be mended: %s", type(error).__name__)
+        return None
+
+
+def _mend(data: str | bytes, header: Header, fault: Fault) -> Mended:
+    """An empty `data` in the result stands for the input, which the cache need not hold."""
+    file = file_bytes(data) if fault.recipe else b""
+    if not fault.recipe or (fault.reason == "suspect" and is_whole(file, header)):
+        start = payload_start(data) if fault.mislabelled and isinstance(data, str) else 0
+        uri = data_uri(data[start:], header.media_type) if start else ""
+        return Mended(uri, header.media_type, header.width, header.height, 1.0, fault.mislabelled)
+
+    from bytebudget.images import pixels, squeeze
+
+    picture, full = pixels.decode(file, header.format, fault.recipe.size)
+    result = squeeze.squeeze(picture, fault.recipe)
+    data = in_form_of(data, result.file, result.media_type)
+    return Mended(data, result.media_type, *result.size, max(result.size) / max(full))

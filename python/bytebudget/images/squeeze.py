@@ -1,0 +1,63 @@
+"""Carries out a recipe: the one ladder of formats, qualities and sizes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import sqrt
+
+from PIL.Image import Image
+
+from bytebudget.errors import ImageError
+from bytebudget.images import pixels
+from bytebudget.images.recipe import Recipe, Size, with_long_edge
+
+_WEBP_EDGE = 16_383
+_SMALLEST_EDGE = 64
+"""Shrunk any further, a picture shows nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    file: bytes
+    media_type: str
+    size: Size
+
+
+def squeeze(picture: Image, recipe: Recipe) -> Encoded:
+    """The first result that meets the recipe's target, or else the smallest under its ceiling."""
+    transparent = picture.mode == "RGBA"
+    webp = "webp" in recipe.formats and max(picture.size) <= _WEBP_EDGE
+    lossless = max(recipe.lossless, recipe.target if transparent and not webp else 0)
+    if lossless and "png" in recipe.formats and (file := pixels.png(picture, lossless)):
+        return Encoded(file, "image/png", picture.size)
+
+    choices = ("webp",) * (transparent and webp) + ("jpeg", "webp", "png", "gif", "bmp")
+    format = next((choice for choice in choices if choice in recipe.formats), None)
+    if format is None:
+        raise ImageError(f"pictures cannot be written as {' or '.join(recipe.formats)}")
+    if transparent and format not in ("webp", "png"):
+        picture = pixels.flatten(picture)
+
+    def attempt(edge: int, quality: int) -> Encoded:
+        scaled = pixels.resize(picture, with_long_edge(picture.size, edge))
+        return Encoded(pixels.encode(scaled, format, quality), f"image/{format}", scaled.size)
+
+    results = []
+    for edge, quality in _ladder(max(picture.size), recipe):
+        results.append(attempt(edge, quality))
+        if len(results[-1].file) <= recipe.target:
+            break
+    best = min(results, key=lambda result: len(result.file))
+    while recipe.ceiling is not None and len(best.file) > recipe.ceiling:
+        # Bytes follow the area, roughly. The 3% makes sure of progress.
+        edge = int(max(best.size) * 0.97 * sqrt(recipe.ceiling / len(best.file)))
+        if max(best.size) <= _SMALLEST_EDGE:
+            raise ImageError(f"the picture cannot be shown in {recipe.ceiling:,} bytes")
+        best = attempt(max(edge, _SMALLEST_EDGE), recipe.qualities[-1])
+    return best
+
+
+def _ladder(edge: int, recipe: Recipe) -> Iterator[tuple[int, int]]:
+    for quality in recipe.qualities:
+        yield edge, quality
+    for step in range(1, recipe.rounds + 1):
+        yield max(1, round(edge * 0.85**step)), recipe.qualities[-1]
