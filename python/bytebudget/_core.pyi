@@ -104,6 +104,10 @@ class Header:
     def complete(self) -> bool:
         """Whether it ends with its trailer. If not, it is either cut short or padded."""
 
+    @property
+    def bytes(self) -> int:
+        """The size of the file."""
+
 def read_header(data: str | bytes, /) -> Header | None:
     """The header of a data URI, bare base64 or a file; None if it is no known raster format."""
 
@@ -114,3 +118,16 @@ def from_base64(text: str, /) -> bytes:
     """The bytes in a data URI or in bare base64, of either alphabet. Raises ValueError."""
 
 def to_base64(data: bytes, /) -> str: ...
+def read_png(
+    file: bytes, size: tuple[int, int], /
+) -> tuple[bytes, bytes | None, bytes | None] | None:
+    """A PNG's pixels scaled down to `size`, its colour profile and its EXIF.
+
+    Pixels are grey, RGB or, only if some are transparent, RGBA. None for a PNG that is interlaced
+    or grey with alpha. Raises ValueError if it is damaged.
+    """
+
+def resize(pixels: bytes, size: tuple[int, int], to: tuple[int, int], /) -> bytes:
+    """Pixels scaled down with a Lanczos filter, without their alpha channel if it is opaque."""
+
+def write_png(pixels: bytes, size: tuple[int, int], filtered: bool, /) -> bytes: ...

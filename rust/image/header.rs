@@ -14,6 +14,7 @@ pub struct Header {
     pub animated: bool,
     /// Whether the file ends as its format says it should.
     pub complete: bool,
+    pub bytes: usize,
 }
 
 pub fn from_bytes(bytes: &[u8]) -> Option<Header> {
@@ -78,6 +79,7 @@ fn read(source: Source) -> Option<Header> {
         height,
         animated,
         complete,
+        bytes: source.size(),
     })
 }
 

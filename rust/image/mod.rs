@@ -1,6 +1,7 @@
 //! Pictures. This file only converts arguments and errors; the others know nothing of Python.
 
 mod header;
+mod raster;
 mod source;
 
 use pyo3::exceptions::PyValueError;
@@ -8,11 +9,16 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 
+use raster::Size;
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Header>()?;
     module.add_function(wrap_pyfunction!(read_header, module)?)?;
     module.add_function(wrap_pyfunction!(payload_start, module)?)?;
     module.add_function(wrap_pyfunction!(from_base64, module)?)?;
+    module.add_function(wrap_pyfunction!(read_png, module)?)?;
+    module.add_function(wrap_pyfunction!(write_png, module)?)?;
+    module.add_function(wrap_pyfunction!(resize, module)?)?;
     module.add_function(wrap_pyfunction!(to_base64, module)?)
 }
 
@@ -37,6 +43,7 @@ struct Header {
     height: u32,
     animated: bool,
     complete: bool,
+    bytes: usize,
 }
 
 #[pymethods]
@@ -64,6 +71,7 @@ fn read_header(data: &Bound<'_, PyAny>) -> PyResult<Option<Header>> {
         height: found.height,
         animated: found.animated,
         complete: found.complete,
+        bytes: found.bytes,
     }))
 }
 
@@ -86,4 +94,34 @@ fn from_base64<'py>(text: &Bound<'py, PyString>) -> PyResult<Bound<'py, PyBytes>
 #[pyo3(signature = (data, /))]
 fn to_base64(data: &[u8]) -> String {
     source::encode(data)
+}
+
+/// Runs `work` without the GIL.
+fn detached<T: Send>(
+    py: Python<'_>,
+    work: impl Send + FnOnce() -> raster::Result<T>,
+) -> PyResult<T> {
+    py.detach(work)
+        .map_err(|error| PyValueError::new_err(error.to_string()))
+}
+
+type PixelsProfileExif = (Vec<u8>, Option<Vec<u8>>, Option<Vec<u8>>);
+
+#[pyfunction]
+#[pyo3(signature = (file, size, /))]
+fn read_png(py: Python<'_>, file: &[u8], size: Size) -> PyResult<Option<PixelsProfileExif>> {
+    let png = detached(py, || raster::read_png(file, size))?;
+    Ok(png.map(|png| (png.pixels, png.profile, png.exif)))
+}
+
+#[pyfunction]
+#[pyo3(signature = (pixels, size, filtered, /))]
+fn write_png(py: Python<'_>, pixels: &[u8], size: Size, filtered: bool) -> PyResult<Vec<u8>> {
+    detached(py, || raster::write_png(pixels, size, filtered))
+}
+
+#[pyfunction]
+#[pyo3(signature = (pixels, size, to, /))]
+fn resize(py: Python<'_>, pixels: &[u8], size: Size, to: Size) -> PyResult<Vec<u8>> {
+    detached(py, || raster::resize(pixels, size, to))
 }

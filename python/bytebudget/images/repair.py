@@ -106,7 +106,7 @@ def diagnose(
     elif cap and length > cap:
         reason = "bytes"
     elif compressing and not (
-        within(width, height, EDGE, PATCHES) and length <= encoded_length(settings.image_threshold)
+        within(width, height, EDGE, PATCHES) and header.bytes <= settings.image_threshold
     ):
         reason = "compress"
     else:
@@ -117,7 +117,7 @@ def diagnose(
 
     size = _size(header, settings, edge)
     scaled_png = format == "png" and (size != (width, height) or header.animated)
-    ceiling = _room(header, length, size, cap)
+    ceiling = _room(header, size, cap)
     if settings.images == "compress":
         plan = recipe.compression(size, scaled_png, settings, ceiling)
         ceiling = max(plan.lossless, plan.target)
@@ -131,8 +131,8 @@ def shrink(data: str | bytes, header: Header | None, settings: Settings, planned
     if header is None or past_pixel_limit(header.width, header.height):
         return _CORRUPT
     size = _size(header, settings, settings.max_image_edge)
-    cap = max(0, min(planned, settings.max_image_bytes or planned))
-    ceiling = _room(header, base64_length(data), size, cap)
+    cap = max(0, min(planned, settings.max_image_bytes or planned, base64_length(data)))
+    ceiling = _room(header, size, cap)
     plan = recipe.repair(size, False, settings.image_formats, ceiling)
     return Fault("bytes", encoded_length(ceiling), plan)
 
@@ -146,7 +146,7 @@ def suspect(data: str | bytes, header: Header | None) -> Fault:
         return _suspect(header, length, ("png", "jpeg"), False)
     if header.format in _HEIF:  # Pillow cannot read these, which is no sign that they are bad.
         return Fault("suspect", length)
-    ceiling = _room(header, length, size, None)
+    ceiling = _room(header, size, None)
     plan = recipe.repair(fit(size, None, None), False, ("png", "jpeg"), ceiling)
     return Fault("format", encoded_length(ceiling), plan)
 
@@ -173,9 +173,9 @@ def takes(format: str, settings: Settings) -> bool:
 
 def is_whole(file: bytes, header: Header) -> bool:
     """Whether a file has its trailer, even if padding follows. Raises if it does not decode."""
-    from bytebudget.images import pixels
+    from bytebudget.images.decode import decode
 
-    pixels.decode(file, header.format, fit((header.width, header.height), 256, None))
+    decode(file, header, fit((header.width, header.height), 256, None))
     return header.complete or _TRAILERS.get(header.format, b"") in file
 
 
@@ -194,14 +194,14 @@ def _size(header: Header, settings: Settings, edge: int | None) -> Size:
     return fit((header.width, header.height), edge, patches)
 
 
-def _room(header: Header, length: int, size: Size, cap: int | None) -> int:
+def _room(header: Header, size: Size, cap: int | None) -> int:
     """The bytes that encoding an image again may take, held to a cap in base64 characters.
 
     A JPEG at quality 60 takes between 1/48 byte a pixel (blank) and 1/2 (noise). Between those,
     a JPEG hardly grows, while sharp text from another format can grow severalfold.
     """
     area = size[0] * size[1]
-    grown = file_size(length * 5 // 4 if header.format == "jpeg" else length * 8)
+    grown = header.bytes * 5 // 4 if header.format == "jpeg" else header.bytes * 8
     room = 4096 + min(max(grown, area // 48), area // 2)
     return room if cap is None else min(room, file_size(cap))
 
@@ -235,9 +235,10 @@ def _mend(data: str | bytes, header: Header, fault: Fault) -> Mended:
         uri = data_uri(data[start:], header.media_type) if start else ""
         return Mended(uri, header.media_type, header.width, header.height, 1.0, fault.mislabelled)
 
-    from bytebudget.images import pixels, squeeze
+    from bytebudget.images.decode import decode
+    from bytebudget.images.squeeze import squeeze
 
-    picture, full = pixels.decode(file, header.format, fault.recipe.size)
-    result = squeeze.squeeze(picture, fault.recipe)
+    picture, full = decode(file, header, fault.recipe.size)
+    result = squeeze(picture, fault.recipe)
     data = in_form_of(data, result.file, result.media_type)
     return Mended(data, result.media_type, *result.size, max(result.size) / max(full))

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import sqrt
 
-from PIL.Image import Image
-
 from bytebudget.errors import ImageError
-from bytebudget.images import pixels
+from bytebudget.images.picture import Picture
 from bytebudget.images.recipe import Recipe, Size, with_long_edge
 
 _WEBP_EDGE = 16_383
@@ -22,12 +20,12 @@ class Encoded:
     size: Size
 
 
-def squeeze(picture: Image, recipe: Recipe) -> Encoded:
+def squeeze(picture: Picture, recipe: Recipe) -> Encoded:
     """The first result that meets the recipe's target, or else the smallest under its ceiling."""
     transparent = picture.mode == "RGBA"
     webp = "webp" in recipe.formats and max(picture.size) <= _WEBP_EDGE
     lossless = max(recipe.lossless, recipe.target if transparent and not webp else 0)
-    if lossless and "png" in recipe.formats and (file := pixels.png(picture, lossless)):
+    if lossless and "png" in recipe.formats and (file := picture.png(lossless)):
         return Encoded(file, "image/png", picture.size)
 
     choices = ("webp",) * (transparent and webp) + ("jpeg", "webp", "png", "gif", "bmp")
@@ -35,11 +33,11 @@ def squeeze(picture: Image, recipe: Recipe) -> Encoded:
     if format is None:
         raise ImageError(f"pictures cannot be written as {' or '.join(recipe.formats)}")
     if transparent and format not in ("webp", "png"):
-        picture = pixels.flatten(picture)
+        picture = picture.flattened()
 
     def attempt(edge: int, quality: int) -> Encoded:
-        scaled = pixels.resize(picture, with_long_edge(picture.size, edge))
-        return Encoded(pixels.encode(scaled, format, quality), f"image/{format}", scaled.size)
+        scaled = picture.scaled(with_long_edge(picture.size, edge))
+        return Encoded(scaled.encode(format, quality), f"image/{format}", scaled.size)
 
     results = []
     for edge, quality in _ladder(max(picture.size), recipe):
