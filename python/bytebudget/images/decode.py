@@ -14,7 +14,7 @@ from bytebudget import _core
 from bytebudget.errors import ImageError
 from bytebudget.images.header import Header
 from bytebudget.images.picture import Picture
-from bytebudget.images.recipe import Size, past_pixel_limit
+from bytebudget.images.recipe import Size, fit, past_pixel_limit
 
 if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsTransform
@@ -49,8 +49,7 @@ def decode(file: bytes, header: Header, size: Size) -> tuple[Picture, Size]:
     image.load()
     if header.format != "jpeg" and image.size != full:
         # Some plugins turn the picture as they load it, or pick another frame than the header's.
-        ratio, full = max(size) / max(full), image.size
-        size = size[::-1] if full == (header.height, header.width) else _times(full, ratio, size)
+        full, size = image.size, fit(image.size, max(size), None)
     return from_image(image, full, size)
 
 
@@ -64,11 +63,6 @@ def from_image(image: Image.Image, full: Size, size: Size) -> tuple[Picture, Siz
     if size != image.size or image.mode == "RGBA":
         pixels = _core.resize(pixels, image.size, size)
     return _finish(Picture(pixels, size), full, profile, orientation)
-
-
-def _times(full: Size, ratio: float, most: Size) -> Size:
-    width, height = (max(1, min(int(s * ratio), cap)) for s, cap in zip(full, most, strict=True))
-    return width, height
 
 
 def _orientation(source: Image.Image | bytes | None) -> int:

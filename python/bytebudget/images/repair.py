@@ -89,7 +89,7 @@ def diagnose(
     length = base64_length(data)
     if header is None:
         claimed = _subtype(label)
-        possible = claimed in _MODERN and takes(claimed, settings)
+        possible = claimed in _MODERN and _takes_format(claimed, settings)
         return None if length and possible else _CORRUPT
     format, width, height = header.format, header.width, header.height
     if past_pixel_limit(width, height):
@@ -99,7 +99,7 @@ def diagnose(
     cap = settings.max_image_bytes
     compressing = settings.images == "compress" and format not in _MODERN
     reason: Reason
-    if not takes(format, settings) or (header.animated and not settings.animated_images):
+    if not takes(header, settings):
         reason = "format"
     elif not within(width, height, edge, settings.max_image_patches):
         reason = "pixels"
@@ -164,11 +164,10 @@ def mended(data: str | bytes, fault: Fault) -> bool:
     return fault.reason == "corrupt" or _key(data, fault) in _cache
 
 
-def takes(format: str, settings: Settings) -> bool:
-    """Whether the provider takes a format. An unknown one gets the benefit of the doubt."""
-    if settings.image_formats is None:
-        return format in COMMON_FORMATS or format in _MODERN
-    return format in settings.image_formats
+def takes(header: Header, settings: Settings) -> bool:
+    """Whether the provider takes this kind of file."""
+    refused = header.animated and not settings.animated_images
+    return not refused and _takes_format(header.format, settings)
 
 
 def is_whole(file: bytes, header: Header) -> bool:
@@ -177,6 +176,12 @@ def is_whole(file: bytes, header: Header) -> bool:
 
     decode(file, header, fit((header.width, header.height), 256, None))
     return header.complete or _TRAILERS.get(header.format, b"") in file
+
+
+def _takes_format(format: str, settings: Settings) -> bool:
+    if settings.image_formats is None:  # An unknown host gets the benefit of the doubt.
+        return format in COMMON_FORMATS or format in _MODERN
+    return format in settings.image_formats
 
 
 def _subtype(label: str | None) -> str:

@@ -1,0 +1,86 @@
+"""Remote images as data URIs: downloaded, compressed and cached."""
+
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from time import monotonic
+from urllib.parse import urlsplit
+
+from bytebudget.events import log
+from bytebudget.images.compress import Rules, compress_under
+from bytebudget.images.memo import Memo
+from bytebudget.images.source import open_source
+from bytebudget.limits.settings import Settings
+
+_FRESH_SECONDS = 3600
+_RETRY_SECONDS = 60
+_LONGEST_URL = 16_384
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    url: str
+    expires: float = 0
+    uri: str | None = None
+    conditions: Mapping[str, str] = field(default_factory=dict)
+
+    def weight(self) -> int:
+        return len(self.url) + len(self.uri or "") + sum(map(len, self.conditions.values()))
+
+
+_cache = Memo(64_000_000, _Entry.weight, lambda entry: monotonic() < entry.expires)
+
+
+def download(url: str, settings: Settings) -> str | None:
+    """The data URI of the compressed image, or None if the URL must stay. Blocks; never raises."""
+    if len(url) > _LONGEST_URL:
+        return None
+    return _cache.get(_key(url, settings), lambda old: _renew(old or _Entry(url), settings)).uri
+
+
+def fresh(url: str, settings: Settings) -> bool:
+    """Whether `download` has its answer at hand."""
+    return len(url) > _LONGEST_URL or _key(url, settings) in _cache
+
+
+def _key(url: str, settings: Settings) -> Hashable:
+    """With `allow_hosts` in it, no guard is served what only another was allowed to fetch."""
+    return (
+        url,
+        settings.allow_hosts,
+        settings.image_target,
+        settings.image_formats,
+        settings.animated_images,
+        settings.max_image_bytes,
+        settings.max_image_edge,
+        settings.max_image_patches,
+        settings.many_images_edge,
+    )
+
+
+def _renew(old: _Entry, settings: Settings) -> _Entry:
+    from bytebudget.images.fetch import Refused, fetch
+
+    try:
+        fetched = fetch(old.url, settings.allow_hosts, old.conditions)
+        uri = old.uri if fetched.file is None else _inline(fetched.file, settings)
+        if uri is None:
+            raise Refused("it is not an image that can be decoded")
+    except Exception as error:
+        # Other errors' messages can quote the URL, whose query is often a secret.
+        cause = str(error) if isinstance(error, Refused) else type(error).__name__
+        log.warning("An image from %r was not downloaded: %s", _host(old.url), cause)
+        return replace(old, expires=monotonic() + _RETRY_SECONDS)
+    uri = old.uri if uri == old.uri else uri
+    return _Entry(old.url, monotonic() + _FRESH_SECONDS, uri, fetched.conditions)
+
+
+def _inline(file: bytes, settings: Settings) -> str | None:
+    image = compress_under(open_source(file), Rules(settings, most=settings.image_target))
+    return None if image.warning else image.data_uri
+
+
+def _host(url: str) -> str | None:
+    with suppress(ValueError):
+        return urlsplit(url).hostname
+    return None
