@@ -188,7 +188,9 @@ def compress_under(source: Source, rules: Rules) -> CompressedImage:
         return _as_it_is(source, str(error))
     result = _encode(picture, (0, 0, *full), source, rules)
     if allowed and not small and result.bytes_after >= source.weight:
-        return _as_it_is(source, f"the image cannot be made smaller than {show_size(source.weight)}")
+        return _as_it_is(
+            source, f"the image cannot be made smaller than {show_size(source.weight)}"
+        )
     return result
 
 
@@ -213,9 +215,7 @@ def _rules(
     )
 
 
-def _encode(
-    picture: "Picture", region: Region, source: Source, rules: Rules
-) -> CompressedImage:
+def _encode(picture: "Picture", region: Region, source: Source, rules: Rules) -> CompressedImage:
     from bytebudget.images.squeeze import squeeze
 
     # A PNG that is too heavy at the very size it is to have would only be so again.
@@ -226,7 +226,9 @@ def _encode(
     result = squeeze(picture, plan)
     after, warning = len(result.file), None
     if after > max(plan.target, plan.lossless * (result.media_type == "image/png")):
-        warning = f"the image is still {show_size(after)}, over the target of {show_size(plan.target)}"
+        warning = (
+            f"the image is still {show_size(after)}, over the target of {show_size(plan.target)}"
+        )
         log.warning("compress_image: %s", warning)
     log.debug("Compressed an image from %s to %s", show_size(source.weight), show_size(after))
     return CompressedImage(

@@ -95,7 +95,9 @@ def _finish(
     transform = _to_srgb(profile, picture.mode) if profile else None
     if transform or orientation in _TURNS:
         image = transform.apply(picture.image()) if transform else picture.image()
-        picture = Picture.of(image.transpose(_TURNS[orientation]) if orientation in _TURNS else image)
+        picture = Picture.of(
+            image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+        )
     return picture, full[::-1] if orientation in _SIDEWAYS else full
 
 
@@ -110,5 +112,7 @@ def _to_srgb(profile: bytes, mode: str) -> "ImageCmsTransform | None":
             to = "RGBA" if mode == "RGBA" else "RGB"
             # Without its one-pixel cache, a transform can be shared between threads.
             flags = ImageCms.Flags.NOCACHE
-            return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, to, flags=flags)
+            return ImageCms.buildTransform(
+                source, ImageCms.createProfile("sRGB"), mode, to, flags=flags
+            )
     return None

@@ -53,8 +53,9 @@ class Memo(Generic[T]):
             value = make(old)
             with self._lock:
                 self._drop(key)
-                self._values[key] = value
-                self._weight += _OVERHEAD + self._weigh(value)
+                if (weight := _OVERHEAD + self._weigh(value)) <= self._capacity:
+                    self._values[key] = value
+                    self._weight += weight
                 while self._weight > self._capacity:
                     self._drop(next(iter(self._values)))
             return value

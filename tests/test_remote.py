@@ -1,0 +1,231 @@
+"""Every download here goes to a server that the test starts on loopback."""
+
+import gzip
+import logging
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from bytebudget.images import fetch, remote
+from bytebudget.images.header import file_bytes
+from bytebudget.images.memo import Memo
+from bytebudget.images.remote import download, fresh
+from bytebudget.limits.settings import Settings
+from tests.pictures import noise, quadrants, raw_png, save, uri
+
+PNG = save(quadrants())
+ALLOWED = Settings(allow_hosts=("127.0.0.1",))
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.seen.append(self)
+        with suppress(OSError):
+            self.server.answer(self)
+
+    def reply(self, body=b"", status=200, **headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(request):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.answer = [], lambda handler: handler.reply(PNG)
+        server.url = f"http://127.0.0.1:{server.server_port}/{id(request)}/{request.node.name}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    """Moves the cache's clock on."""
+    now = [remote.monotonic()]
+    monkeypatch.setattr(remote, "monotonic", lambda: now[0])
+    return lambda seconds: now.__setitem__(0, now[0] + seconds)
+
+
+def test_an_image_is_downloaded_once(server):
+    assert not fresh(server.url, ALLOWED)
+    first = download(server.url, ALLOWED)
+    assert first == uri(PNG)
+    assert fresh(server.url, ALLOWED)
+    assert download(server.url, ALLOWED) is first
+    assert len(server.seen) == 1
+
+
+def test_it_is_compressed_to_the_target_even_under_the_threshold(server):
+    file = save(noise(700, 700))
+    assert ALLOWED.image_target < len(file) < ALLOWED.image_threshold
+    server.answer = lambda handler: handler.reply(file)
+    assert len(file_bytes(download(server.url, ALLOWED))) <= ALLOWED.image_target
+
+
+def test_concurrent_requests_share_one_download(server):
+    server.answer = lambda handler: threading.Event().wait(0.1) or handler.reply(PNG)
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: download(server.url, ALLOWED), range(8))) == {uri(PNG)}
+    assert len(server.seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("validator", "condition"), [("ETag", "If-None-Match"), ("Last-Modified", "If-Modified-Since")]
+)
+def test_after_an_hour_it_is_revalidated(server, wait, validator, condition):
+    server.answer = lambda handler: handler.reply(PNG, **{validator: "v1"})
+    first = download(server.url, ALLOWED)
+    wait(3599)
+    assert fresh(server.url, ALLOWED)
+    wait(2)
+    server.answer = lambda handler: handler.reply(status=304)
+    assert download(server.url, ALLOWED) is first
+    assert server.seen[1].headers[condition] == "v1"
+    assert fresh(server.url, ALLOWED)
+
+    wait(3601)
+    other = save(quadrants(8, 8))
+    server.answer = lambda handler: handler.reply(other)
+    assert download(server.url, ALLOWED) == uri(other)
+
+
+def test_on_an_error_the_old_value_serves(server, wait):
+    first = download(server.url, ALLOWED)
+    wait(3601)
+    server.answer = lambda handler: handler.reply(status=500)
+    assert download(server.url, ALLOWED) is first
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [(PNG, 404), (b"", 304), (b"<html>", 200), (PNG[:200], 200), (raw_png(50_000, 50_000), 200)],
+    ids=["missing", "unasked 304", "html", "cut short", "past the pixel limit"],
+)
+def test_a_failure_is_remembered_briefly(server, wait, reply):
+    server.answer = lambda handler: handler.reply(*reply)
+    assert [download(server.url, ALLOWED) for _ in range(3)] == [None] * 3
+    assert len(server.seen) == 1
+    wait(61)
+    server.answer = lambda handler: handler.reply(PNG)
+    assert download(server.url, ALLOWED) == uri(PNG)
+
+
+def test_a_private_address_needs_allow_hosts_even_when_cached(server, caplog):
+    assert download(server.url, ALLOWED)
+    assert download(server.url, Settings()) is None
+    assert download(server.url, Settings(allow_hosts=("images.example",))) is None
+    assert len(server.seen) == 1
+    assert "allow_hosts" in caplog.text
+
+
+def test_every_hop_is_checked(server):
+    elsewhere = f"http://localhost:{server.server_port}/image"
+    server.answer = lambda handler: (
+        handler.reply(PNG)
+        if handler.path == "/image"
+        else handler.reply(b"", 302, Location=elsewhere)
+    )
+    assert download(server.url, ALLOWED) is None
+    assert len(server.seen) == 1
+
+
+def test_it_connects_to_the_address_that_it_checked(server, monkeypatch):
+    asked, real = [], socket.getaddrinfo
+
+    def resolve(host, *args, **options):
+        asked.append(host)
+        return real("127.0.0.1", *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    host = f"images.test:{server.server_port}"
+    assert download(f"http://{host}/a", Settings(allow_hosts=("*.test",))) == uri(PNG)
+    assert asked.count("images.test") == 1
+    assert server.seen[0].headers["Host"] == host
+
+
+def test_redirects_are_followed_only_so_far(server):
+    server.answer = lambda handler: (
+        handler.reply(PNG)
+        if handler.path == "/image"
+        else handler.reply(b"", 302, Location="/image")
+    )
+    assert download(server.url, ALLOWED) == uri(PNG)
+    server.seen.clear()
+    server.answer = lambda handler: handler.reply(b"", 302, Location="/again")
+    assert download(server.url + "2", ALLOWED) is None
+    assert len(server.seen) == 6
+
+
+def test_bytes_are_capped_after_decompression(server, caplog):
+    server.answer = lambda handler: handler.reply(gzip.compress(PNG), Content_Encoding="gzip")
+    assert download(server.url, ALLOWED) == uri(PNG)
+    padded = gzip.compress(PNG + b"\0" * fetch.MAX_BYTES, 1)
+    server.answer = lambda handler: handler.reply(padded, Content_Encoding="gzip")
+    assert download(server.url + "2", ALLOWED) is None
+    assert "bytes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "start", [b"HTTP/1.0 200 OK\r\nX: ", b"HTTP/1.0 200 OK\r\n\r\n" + PNG], ids="hb"
+)
+def test_a_slow_drip_is_cut_off(server, monkeypatch, start):
+    def drip(handler):
+        handler.wfile.write(start)
+        for _ in range(500):
+            threading.Event().wait(0.02)
+            handler.wfile.write(b"x")
+        finished.append(True)
+
+    finished, server.answer = [], drip
+    monkeypatch.setattr(fetch, "MAX_SECONDS", 0.2)
+    assert download(server.url, ALLOWED) is None
+    assert not finished
+
+
+def test_secrets_stay_out_of_logs_and_off_other_hosts(server, caplog):
+    caplog.set_level(logging.DEBUG)
+    elsewhere = f"http://localhost:{server.server_port}/gone"
+    server.answer = lambda h: h.reply(b"", 404 if h.path == "/gone" else 302, Location=elsewhere)
+    url = server.url.replace("//", "//me:hunter2@") + "?token=hunter2"
+    assert download(url, Settings(allow_hosts=("127.0.0.1", "localhost"))) is None
+    assert ["Authorization" in handler.headers for handler in server.seen] == [True, False]
+    assert "404" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "url", ["", "gs://bucket/a.png", "http://", "http://[", "x" * 20_000], ids=range(5)
+)
+def test_what_is_not_a_web_url_stays(url):
+    assert download(url, ALLOWED) is None
+
+
+def test_the_cache_gives_up_the_least_recently_used():
+    memo = Memo(35_000, len)
+    for key in "abcad":
+        memo.get(key, lambda _: "x" * 10_000)
+    memo.get("e", lambda _: "x" * 40_000)
+    assert [key for key in "abcde" if key in memo] == ["a", "c", "d"]
+
+
+PUBLIC = "8.8.8.8 172.32.0.1 2606:4700::1111 ::ffff:8.8.8.8 64:ff9b::808:808"
+NOT_PUBLIC = """
+    0.0.0.0 10.0.0.1 100.64.0.1 127.0.0.1 168.63.129.16 169.254.1.1 172.16.0.1 192.0.0.192
+    192.168.1.1 198.18.0.1 224.0.0.1 240.0.0.1 255.255.255.255 :: ::1 ::7f00:1 ::ffff:127.0.0.1
+    64:ff9b::a00:1 64:ff9b:1::1 2001::1 2001:db8::1 2002:a00:1:: fc00::1 fe80::1%1 fec0::1 ff02::1
+"""
+
+
+def test_the_public_address_rule():
+    addresses = PUBLIC.split() + NOT_PUBLIC.split()
+    assert list(filter(fetch.is_public, addresses)) == PUBLIC.split()
