@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from bytebudget.errors import ImageError, SettingsError
-from bytebudget.images.compress import compress_image, tile_image
+from bytebudget import ImageError, SettingsError, compress_image, tile_image
 from bytebudget.images.picture import Picture
 from bytebudget.limits.vision import seen_size
 from tests import pictures
@@ -305,7 +304,7 @@ def test_two_processes_give_the_same_bytes(tmp_path):
     for name, image in files.items():
         image.save(tmp_path / name)
     script = (
-        "import hashlib, sys; from bytebudget.images.compress import compress_image\n"
+        "import hashlib, sys; from bytebudget import compress_image\n"
         "for path in sys.argv[1:]: print(hashlib.sha256(compress_image(path).data).hexdigest())"
     )
     paths = [tmp_path / name for name in files]

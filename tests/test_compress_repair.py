@@ -84,7 +84,7 @@ def test_formats_that_we_cannot_read_are_left_to_a_host_that_may():
 
 
 def test_the_byte_cap_counts_base64():
-    file = save(noise(1500, 1000), "JPEG", quality=100, subsampling=1)
+    file = save(noise(1500, 1000), "JPEG", quality=95)
     file += b"\0" * (3_932_161 - len(file))
     settings = Settings(max_image_bytes=5 * 2**20)
     assert fault_of(file[:-1], settings).reason != "bytes"

@@ -162,7 +162,7 @@ class Rules:
         settings = self.settings
         edge = tightest(self.edge, settings.max_image_edge, settings.many_images_edge)
         size = fit(full, edge, tightest(self.patches, settings.max_image_patches))
-        while self.model and (seen := seen_size(self.model, *size)) != size:
+        while self.model and all(size) and (seen := seen_size(self.model, *size)) != size:
             size = seen
         return size
 

@@ -60,6 +60,8 @@ def with_long_edge(size: Size, edge: int) -> Size:
 @lru_cache(1024)
 def fit(size: Size, edge: int | None, patches: int | None) -> Size:
     """The largest size of the same shape, and no larger, that keeps to the caps."""
+    if within(*size, tightest(edge, _JPEG_EDGE), patches):
+        return size
     edges = range(1, min(max(size), _JPEG_EDGE) + 1)
     fitting = bisect_left(
         edges, True, key=lambda long: not within(*with_long_edge(size, long), edge, patches)

@@ -132,7 +132,7 @@ def _from_array(given: Pixels) -> "Image":
     array = numpy.asarray(given)
     if array.ndim not in (2, 3) or array.shape[2:] > (4,) or not array.size:
         raise ImageError(
-            f"an array's shape must be (height, width) or (height, width, 1 to 4), not {array.shape}"
+            f"expected the shape (height, width) or (height, width, 1 to 4), not {array.shape}"
         )
     _checked(array.shape[1], array.shape[0])
     kind = array.dtype.kind
