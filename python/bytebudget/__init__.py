@@ -15,24 +15,29 @@ if TYPE_CHECKING:
     from bytebudget.cache.usage import UsageReport, usage_report
     from bytebudget.events import Event
     from bytebudget.limits.refusals import Refusal, classify_error
+    from bytebudget.images.compress import CompressedImage, compress_image, tile_image
     from bytebudget.size import estimate
     from bytebudget.store import StoreError
 
 # Loaded on first use, so that sizing a request imports next to nothing.
 _LAZY = {
+    "CompressedImage": "images.compress",
     "Event": "events",
+    "compress_image": "images.compress",
     "Refusal": "limits.refusals",
     "StoreError": "store",
     "UsageReport": "cache.usage",
     "classify_error": "limits.refusals",
     "estimate": "size",
     "measure": "_core",
+    "tile_image": "images.compress",
     "usage_report": "cache.usage",
 }
 
 __all__ = [
     "ByteBudgetError",
     "CompactionError",
+    "CompressedImage",
     "Event",
     "ImageError",
     "Refusal",
@@ -41,8 +46,10 @@ __all__ = [
     "StoreError",
     "UsageReport",
     "classify_error",
+    "compress_image",
     "estimate",
     "measure",
+    "tile_image",
     "usage_report",
 ]
 

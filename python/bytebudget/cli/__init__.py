@@ -10,6 +10,7 @@ _COMMANDS = {
     "explain": "Show where a request's bytes are, and what fitting it would do.",
     "fit": "Print a request fitted to a limit.",
     "usage": "Show each model's cache hit rate, tokens and cost.",
+    "compress": "Write copies of images that are small enough to send to a model.",
 }
 
 
