@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, final
 
 def measure(
@@ -118,16 +118,31 @@ def from_base64(text: str, /) -> bytes:
     """The bytes in a data URI or in bare base64, of either alphabet. Raises ValueError."""
 
 def to_base64(data: bytes, /) -> str: ...
-def read_png(
-    file: bytes, size: tuple[int, int], /
-) -> tuple[bytes, bytes | None, bytes | None] | None:
-    """A PNG's pixels scaled down to `size`, its colour profile and its EXIF.
+@final
+class Raster:
+    """Grey, RGB or, only if some are transparent, RGBA pixels. Methods raise ValueError."""
 
-    Pixels are grey, RGB or, only if some are transparent, RGBA. None for a PNG that is interlaced
-    or grey with alpha. Raises ValueError if it is damaged.
-    """
+    @staticmethod
+    def from_png(file: bytes, to: tuple[int, int]) -> tuple[Raster, bytes | None, bytes | None] | None:
+        """A PNG scaled down, its colour profile and its EXIF; None if interlaced or grey-alpha."""
 
-def resize(pixels: bytes, size: tuple[int, int], to: tuple[int, int], /) -> bytes:
-    """Pixels scaled down with a Lanczos filter, without their alpha channel if it is opaque."""
+    @staticmethod
+    def from_rows(
+        rows: Iterator[bytes], channels: int, size: tuple[int, int], to: tuple[int, int]
+    ) -> Raster:
+        """A picture of `size`, given some whole rows at a time, scaled down."""
 
-def write_png(pixels: bytes, size: tuple[int, int], filtered: bool, /) -> bytes: ...
+    @property
+    def size(self) -> tuple[int, int]: ...
+    @property
+    def channels(self) -> int: ...
+    def scaled(self, to: tuple[int, int], top: int, bottom: int) -> Raster:
+        """The rows from `top` up to `bottom`, scaled down."""
+
+    def sample(self) -> Raster:
+        """A few rows from all the way down, to try an encoding on."""
+
+    def padded(self) -> bytes:
+        """The pixels as Pillow holds them, with RGB padded to four bytes."""
+
+    def png(self, filtered: bool) -> bytes: ...

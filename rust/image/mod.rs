@@ -2,23 +2,24 @@
 
 mod header;
 mod raster;
+mod scale;
 mod source;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyString};
+use pyo3::types::{PyBytes, PyIterator, PyString};
 
 use raster::Size;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Header>()?;
+    module.add_class::<Raster>()?;
     module.add_function(wrap_pyfunction!(read_header, module)?)?;
     module.add_function(wrap_pyfunction!(payload_start, module)?)?;
     module.add_function(wrap_pyfunction!(from_base64, module)?)?;
-    module.add_function(wrap_pyfunction!(read_png, module)?)?;
-    module.add_function(wrap_pyfunction!(write_png, module)?)?;
-    module.add_function(wrap_pyfunction!(resize, module)?)?;
     module.add_function(wrap_pyfunction!(to_base64, module)?)
 }
 
@@ -96,32 +97,81 @@ fn to_base64(data: &[u8]) -> String {
     source::encode(data)
 }
 
-/// Runs `work` without the GIL.
+/// Runs `work` without the GIL. A codec's panic on a damaged file is an error like any other.
 fn detached<T: Send>(
     py: Python<'_>,
     work: impl Send + FnOnce() -> raster::Result<T>,
 ) -> PyResult<T> {
-    py.detach(work)
-        .map_err(|error| PyValueError::new_err(error.to_string()))
+    py.detach(|| catch_unwind(AssertUnwindSafe(work)))
+        .unwrap_or_else(|_| Err("the codec failed".into()))
+        .map_err(|error| match error.downcast::<PyErr>() {
+            Ok(raised) => *raised,
+            Err(error) => PyValueError::new_err(error.to_string()),
+        })
 }
 
-type PixelsProfileExif = (Vec<u8>, Option<Vec<u8>>, Option<Vec<u8>>);
+#[pyclass(frozen, module = "bytebudget._core")]
+struct Raster(raster::Raster);
 
-#[pyfunction]
-#[pyo3(signature = (file, size, /))]
-fn read_png(py: Python<'_>, file: &[u8], size: Size) -> PyResult<Option<PixelsProfileExif>> {
-    let png = detached(py, || raster::read_png(file, size))?;
-    Ok(png.map(|png| (png.pixels, png.profile, png.exif)))
-}
+type RasterProfileExif = (Raster, Option<Vec<u8>>, Option<Vec<u8>>);
 
-#[pyfunction]
-#[pyo3(signature = (pixels, size, filtered, /))]
-fn write_png(py: Python<'_>, pixels: &[u8], size: Size, filtered: bool) -> PyResult<Vec<u8>> {
-    detached(py, || raster::write_png(pixels, size, filtered))
-}
+#[pymethods]
+impl Raster {
+    #[staticmethod]
+    fn from_png(py: Python<'_>, file: &[u8], to: Size) -> PyResult<Option<RasterProfileExif>> {
+        let png = detached(py, || raster::read_png(file, to))?;
+        Ok(png.map(|png| (Self(png.raster), png.profile, png.exif)))
+    }
 
-#[pyfunction]
-#[pyo3(signature = (pixels, size, to, /))]
-fn resize(py: Python<'_>, pixels: &[u8], size: Size, to: Size) -> PyResult<Vec<u8>> {
-    detached(py, || raster::resize(pixels, size, to))
+    #[staticmethod]
+    fn from_rows(
+        py: Python<'_>,
+        rows: Py<PyIterator>,
+        channels: usize,
+        size: Size,
+        to: Size,
+    ) -> PyResult<Self> {
+        let pull = |band: &mut Vec<u8>| {
+            Python::attach(|py| {
+                let next = rows
+                    .bind(py)
+                    .clone()
+                    .next()
+                    .ok_or("there are too few rows")??;
+                band.extend_from_slice(next.extract().map_err(PyErr::from)?);
+                Ok(())
+            })
+        };
+        detached(py, || scale::scale(channels, size, to, pull)).map(Self)
+    }
+
+    #[getter]
+    fn size(&self) -> Size {
+        self.0.size
+    }
+
+    #[getter]
+    fn channels(&self) -> usize {
+        self.0.channels
+    }
+
+    fn scaled(&self, py: Python<'_>, to: Size, top: usize, bottom: usize) -> PyResult<Self> {
+        detached(py, || self.0.scaled(to, top, bottom)).map(Self)
+    }
+
+    fn sample(&self) -> Self {
+        Self(self.0.sample())
+    }
+
+    fn padded<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let (width, height) = self.0.size;
+        PyBytes::new_with(py, width * height * self.0.padded_channels(), |padded| {
+            py.detach(|| self.0.copy_padded(padded));
+            Ok(())
+        })
+    }
+
+    fn png(&self, py: Python<'_>, filtered: bool) -> PyResult<Vec<u8>> {
+        detached(py, || self.0.png(filtered))
+    }
 }

@@ -1,25 +1,28 @@
-//! The steps that take most of a compression's time: reading a PNG, scaling, writing a PNG.
-//!
-//! Pixels are rows of 8-bit samples with 1 (grey), 3 (RGB) or 4 (RGBA) channels.
+//! Pixels in memory, and reading and writing them as PNG.
 
 use std::error::Error;
 use std::io::Cursor;
 
-use fast_image_resize::images::{TypedImage, TypedImageRef};
-use fast_image_resize::pixels::{U8, U8x3, U8x4};
-use fast_image_resize::{PixelTrait, ResizeOptions, Resizer};
 use png::{ColorType, DeflateCompression, Filter, Transformations};
+
+use super::scale::scale;
 
 pub type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 pub type Size = (usize, usize);
 
-/// About how much of the source is held at once: little enough to stay in the CPU's cache.
-const BAND_BYTES: usize = 1 << 20;
-/// How many pixels of the result the Lanczos filter reaches to each side.
-const REACH: f64 = 3.0;
+/// A sample is this many rows out of every `SAMPLE_EVERY`.
+const SAMPLE_ROWS: usize = 4;
+const SAMPLE_EVERY: usize = 96;
+
+/// Rows of 8-bit samples with 1 (grey), 3 (RGB) or 4 (RGBA) channels. Never empty.
+pub struct Raster {
+    pub pixels: Vec<u8>,
+    pub size: Size,
+    pub channels: usize,
+}
 
 pub struct Png {
-    pub pixels: Vec<u8>,
+    pub raster: Raster,
     pub profile: Option<Vec<u8>>,
     pub exif: Option<Vec<u8>>,
 }
@@ -37,148 +40,89 @@ pub fn read_png(file: &[u8], to: Size) -> Result<Option<Png>> {
     let from = (info.width as usize, info.height as usize);
     let profile = info.icc_profile.as_deref().map(Vec::from);
     let exif = info.exif_metadata.as_deref().map(Vec::from);
-    let pixels = scale(channels, from, to, |rows| {
+    let raster = scale(channels, from, to, |band| {
         let row = reader.next_row()?.ok_or("the PNG is cut short")?;
-        rows.extend_from_slice(row.data());
+        band.extend_from_slice(row.data());
         Ok(())
     })?;
     Ok(Some(Png {
-        pixels,
+        raster,
         profile,
         exif,
     }))
 }
 
-pub fn resize(pixels: &[u8], from: Size, to: Size) -> Result<Vec<u8>> {
-    let channels = channels(pixels, from)?;
-    let mut source = pixels.chunks(from.0 * channels);
-    scale(channels, from, to, |rows| {
-        rows.extend_from_slice(source.next().ok_or("too few rows")?);
-        Ok(())
-    })
-}
-
-/// Filtering helps photographs, and hinders text, whose glyphs repeat exactly without it.
-pub fn write_png(pixels: &[u8], size: Size, filtered: bool) -> Result<Vec<u8>> {
-    let mut file = Vec::new();
-    let mut encoder = png::Encoder::new(&mut file, size.0.try_into()?, size.1.try_into()?);
-    encoder.set_color(match channels(pixels, size)? {
-        1 => ColorType::Grayscale,
-        3 => ColorType::Rgb,
-        _ => ColorType::Rgba,
-    });
-    encoder.set_deflate_compression(DeflateCompression::Level(2));
-    encoder.set_filter(if filtered {
-        Filter::Adaptive
-    } else {
-        Filter::NoFilter
-    });
-    let mut writer = encoder.write_header()?;
-    writer.write_image_data(pixels)?;
-    writer.finish()?;
-    Ok(file)
-}
-
-fn channels(pixels: &[u8], size: Size) -> Result<usize> {
-    let area = size.0.saturating_mul(size.1);
-    let fits = |channels: &usize| area > 0 && area.checked_mul(*channels) == Some(pixels.len());
-    Ok([1, 3, 4]
-        .into_iter()
-        .find(fits)
-        .ok_or("the pixels do not match the size")?)
-}
-
-/// Scales the rows that `pull` appends, one a call, and drops an alpha channel that is all opaque.
-///
-/// It works band by band: a whole screenshot is tens of megabytes, and touching that much fresh
-/// memory costs as much as scaling it.
-fn scale(
-    channels: usize,
-    from: Size,
-    to: Size,
-    mut pull: impl FnMut(&mut Vec<u8>) -> Result<()>,
-) -> Result<Vec<u8>> {
-    if to.0 == 0 || to.1 == 0 || to.0 > from.0 || to.1 > from.1 {
-        return Err("a picture can only be scaled down, and not to nothing".into());
+impl Raster {
+    fn stride(&self) -> usize {
+        self.size.0 * self.channels
     }
-    let (stride, ratio) = (from.0 * channels, from.1 as f64 / to.1 as f64);
-    let band = ((BAND_BYTES as f64 / stride as f64 / ratio) as usize).max(32);
-    let resize = match channels {
-        1 => resize_band::<U8>,
-        3 => resize_band::<U8x3>,
-        _ => resize_band::<U8x4>,
-    };
-    let mut resizer = Resizer::new();
-    let (mut pixels, mut scaled) = (Vec::with_capacity(to.0 * to.1 * channels), Vec::new());
-    let (mut window, mut window_top) = (Vec::new(), 0);
-    let mut transparent = false;
 
-    for top in (0..to.1).step_by(band) {
-        let rows = band.min(to.1 - top);
-        let (start, end) = (top as f64 * ratio, (top + rows) as f64 * ratio);
-        let first = (start - REACH * ratio - 1.0).max(0.0) as usize;
-        let last = ((end + REACH * ratio + 2.0) as usize).min(from.1);
-        window.drain(..(first - window_top) * stride);
-        window_top = first;
-        while window.len() < (last - first) * stride {
-            pull(&mut window)?;
-            if channels == 4 && !transparent && !opaque(&window[window.len() - stride..]) {
-                transparent = true;
-                pixels = with_alpha(&pixels);
-            }
+    /// The rows from `top` up to `bottom`, scaled to `to`.
+    pub fn scaled(&self, to: Size, top: usize, bottom: usize) -> Result<Self> {
+        let mut rows = self.pixels.chunks(self.stride()).skip(top);
+        scale(
+            self.channels,
+            (self.size.0, bottom.saturating_sub(top)),
+            to,
+            |band| {
+                band.extend_from_slice(rows.next().ok_or("the picture has too few rows")?);
+                Ok(())
+            },
+        )
+    }
+
+    /// A few rows from all the way down, to try an encoding on.
+    pub fn sample(&self) -> Self {
+        let spans = self.pixels.chunks(self.stride() * SAMPLE_EVERY);
+        let rows: Vec<_> = spans
+            .flat_map(|span| span.chunks(self.stride()).take(SAMPLE_ROWS))
+            .collect();
+        Self {
+            pixels: rows.concat(),
+            size: (self.size.0, rows.len()),
+            channels: self.channels,
         }
+    }
 
-        let (height, offset) = ((last - first) as f64, start - first as f64);
-        let options = ResizeOptions::new()
-            .crop(
-                0.0,
-                offset,
-                from.0 as f64,
-                (end - start).min(height - offset),
-            )
-            .use_alpha(transparent);
-        scaled.resize(to.0 * rows * channels, 0);
-        resize(
-            &mut resizer,
-            &window,
-            (from.0, last - first),
-            &mut scaled,
-            (to.0, rows),
-            &options,
-        )?;
-        if channels == 4 && !transparent {
-            append_without_alpha(&mut pixels, &scaled);
+    /// Bytes to a pixel in Pillow's memory, where RGB has a fourth.
+    pub fn padded_channels(&self) -> usize {
+        if self.channels == 1 { 1 } else { 4 }
+    }
+
+    pub fn copy_padded(&self, padded: &mut [u8]) {
+        if self.channels != 3 {
+            return padded.copy_from_slice(&self.pixels);
+        }
+        for (to, &[r, g, b]) in padded
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(self.pixels.as_chunks().0)
+        {
+            *to = [r, g, b, 0xFF];
+        }
+    }
+
+    /// Filtering helps photographs, and hinders text, whose glyphs repeat exactly without it.
+    pub fn png(&self, filtered: bool) -> Result<Vec<u8>> {
+        let mut file = Vec::new();
+        let (width, height) = (self.size.0.try_into()?, self.size.1.try_into()?);
+        let mut encoder = png::Encoder::new(&mut file, width, height);
+        encoder.set_color(match self.channels {
+            1 => ColorType::Grayscale,
+            3 => ColorType::Rgb,
+            _ => ColorType::Rgba,
+        });
+        // On screenshots, level 6 takes twice as long to save one byte in twenty.
+        encoder.set_deflate_compression(DeflateCompression::Level(2));
+        encoder.set_filter(if filtered {
+            Filter::Adaptive
         } else {
-            pixels.extend_from_slice(&scaled);
-        }
+            Filter::NoFilter
+        });
+        let mut writer = encoder.write_header()?;
+        writer.write_image_data(&self.pixels)?;
+        writer.finish()?;
+        Ok(file)
     }
-    Ok(pixels)
-}
-
-fn resize_band<P: PixelTrait>(
-    resizer: &mut Resizer,
-    source: &[u8],
-    from: Size,
-    result: &mut [u8],
-    to: Size,
-    options: &ResizeOptions,
-) -> Result<()> {
-    let source = TypedImageRef::<P>::from_buffer(from.0.try_into()?, from.1.try_into()?, source)?;
-    let mut result = TypedImage::<P>::from_buffer(to.0.try_into()?, to.1.try_into()?, result)?;
-    Ok(resizer.resize_typed(&source, &mut result, options)?)
-}
-
-fn opaque(rgba: &[u8]) -> bool {
-    let pixels = rgba.as_chunks::<4>().0.iter();
-    pixels.fold(u32::MAX, |all, pixel| all & u32::from_le_bytes(*pixel)) >> 24 == 0xFF
-}
-
-fn with_alpha(rgb: &[u8]) -> Vec<u8> {
-    let pixels = rgb.as_chunks::<3>().0.iter();
-    pixels.flat_map(|&[r, g, b]| [r, g, b, 0xFF]).collect()
-}
-
-fn append_without_alpha(rgb: &mut Vec<u8>, rgba: &[u8]) {
-    let pixels = rgba.as_chunks::<4>().0.iter();
-    rgb.extend(pixels.flat_map(|&[r, g, b, _]| [r, g, b]));
 }

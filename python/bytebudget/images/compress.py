@@ -136,7 +136,7 @@ def tile_image(
     gaps = ceil((height - rows) / (rows - min(overlap, rows // 2)))
     size = rules.size((across, max(1, round(rows * across / width))))
     return [
-        _encode(picture.rows(top, rows).scaled(size), (0, top, width, top + rows), source, rules)
+        _encode(picture.band(top, top + rows, size), (0, top, width, top + rows), source, rules)
         for top in ((height - rows) * step // gaps for step in range(gaps + 1))
     ]
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from PIL import ExifTags, Image
 
-from bytebudget import _core
+from bytebudget._core import Raster
 from bytebudget.errors import ImageError
 from bytebudget.images.header import Header
 from bytebudget.images.picture import Picture
@@ -35,9 +35,9 @@ _SIDEWAYS = (5, 6, 7, 8)
 def decode(file: bytes, header: Header, size: Size) -> tuple[Picture, Size]:
     """A file's first frame scaled to `size`, and its full size. Both end up upright."""
     full = header.width, header.height
-    if header.format == "png" and (png := _core.read_png(file, size)):
-        pixels, profile, exif = png
-        return _finish(Picture(pixels, size), full, profile, _orientation(exif))
+    if header.format == "png" and (png := Raster.from_png(file, size)):
+        raster, profile, exif = png
+        return _finish(Picture(raster), full, profile, _orientation(exif))
 
     # No other plugin may have a go: the header was checked for this format alone.
     plugin = _PLUGINS.get(header.format, header.format.upper())
@@ -58,11 +58,7 @@ def from_image(image: Image.Image, full: Size, size: Size) -> tuple[Picture, Siz
     profile, orientation = image.info.get("icc_profile"), _orientation(image)
     if image.mode == "CMYK" and profile and (transform := _to_srgb(profile, "CMYK")):
         image, profile = transform.apply(image), None
-    image = _eight_bit(image)
-    pixels = image.tobytes()
-    if size != image.size or image.mode == "RGBA":
-        pixels = _core.resize(pixels, image.size, size)
-    return _finish(Picture(pixels, size), full, profile, orientation)
+    return _finish(Picture.of(_eight_bit(image), size), full, profile, orientation)
 
 
 def _orientation(source: Image.Image | bytes | None) -> int:

@@ -5,43 +5,50 @@ from io import BytesIO
 
 from PIL import Image, ImageStat
 
-from bytebudget import _core
+from bytebudget._core import Raster
 from bytebudget.images.recipe import Size
 
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_SAMPLE_ROWS = 4
-_SAMPLE_EVERY = 96
+_MODES = {1: "L", 3: "RGBX", 4: "RGBA"}
+_BAND_PIXELS = 2**16
+_FAIR_SAMPLE = 16
+"""With fewer rows than this, a sample says too little about the size of the whole."""
 _SAMPLE_ERROR = 1.4
 """How far a sample can overstate a PNG's size, having fewer repeats to find."""
 
 
 @dataclass(frozen=True, slots=True)
 class Picture:
-    """Rows of 8-bit pixels, with no metadata. RGBA only if some pixel is transparent."""
+    """8-bit pixels with no metadata."""
 
-    pixels: bytes
-    size: Size
+    raster: Raster
 
     @classmethod
-    def of(cls, image: Image.Image) -> "Picture":
-        return cls(image.tobytes(), image.size)
+    def of(cls, image: Image.Image, size: Size | None = None) -> "Picture":
+        """From an image in mode L, RGB, RGBX or RGBA, scaled down to `size`."""
+        width, height = image.size
+        mode, step = image.mode.removesuffix("X"), max(1, _BAND_PIXELS // width)
+        boxes = ((0, top, width, min(top + step, height)) for top in range(0, height, step))
+        rows = (image.crop(box).tobytes("raw", mode) for box in boxes)
+        return cls(Raster.from_rows(rows, len(mode), image.size, size or image.size))
+
+    @property
+    def size(self) -> Size:
+        return self.raster.size
 
     @property
     def mode(self) -> str:
-        return _MODES[len(self.pixels) // (self.size[0] * self.size[1])]
+        """RGBA only if some pixel is transparent."""
+        return _MODES[self.raster.channels]
 
     def image(self) -> Image.Image:
-        return Image.frombuffer(self.mode, self.size, self.pixels, "raw", self.mode, 0, 1)
+        return Image.frombuffer(self.mode, self.size, self.raster.padded(), "raw", self.mode, 0, 1)
 
     def scaled(self, size: Size) -> "Picture":
-        if size == self.size:
-            return self
-        return Picture(_core.resize(self.pixels, self.size, size), size)
+        return self if size == self.size else self.band(0, self.size[1], size)
 
-    def rows(self, top: int, count: int) -> "Picture":
-        stride = len(self.pixels) // self.size[1]
-        pixels = self.pixels[top * stride : (top + count) * stride]
-        return Picture(pixels, (self.size[0], len(pixels) // stride))
+    def band(self, top: int, bottom: int, size: Size) -> "Picture":
+        """Some of the rows, scaled down to `size`."""
+        return Picture(self.raster.scaled(size, top, bottom))
 
     def flattened(self) -> "Picture":
         """Without transparency: on white, or on black where white would hide what is drawn."""
@@ -58,19 +65,17 @@ class Picture:
 
         A sample of rows chooses the filter, and spares a photograph an encode that cannot fit.
         """
-        width, height = self.size
-        bands = [self.rows(top, _SAMPLE_ROWS) for top in range(0, height, _SAMPLE_EVERY)]
-        sample, rows = b"".join(band.pixels for band in bands), sum(band.size[1] for band in bands)
-        weight, filtered = min(
-            (len(_core.write_png(sample, (width, rows), filtered)), filtered)
-            for filtered in (False, True)
-        )
-        if height > 4 * _SAMPLE_EVERY and weight * height / rows > limit * _SAMPLE_ERROR:
+        sample = self.raster.sample()
+        weight, filtered = min((len(sample.png(filtered)), filtered) for filtered in (False, True))
+        rows = sample.size[1]
+        if rows >= _FAIR_SAMPLE and weight * self.size[1] / rows > limit * _SAMPLE_ERROR:
             return None
-        file = _core.write_png(self.pixels, self.size, filtered)
+        file = self.raster.png(filtered)
         return file if len(file) <= limit else None
 
     def encode(self, format: str, quality: int) -> bytes:
-        buffer = BytesIO()
-        self.image().save(buffer, format.upper(), quality=quality)
+        buffer, image = BytesIO(), self.image()
+        if image.mode == "RGBX" and format != "jpeg":
+            image = image.convert("RGB")
+        image.save(buffer, format.upper(), quality=quality)
         return buffer.getvalue()
