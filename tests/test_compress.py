@@ -95,7 +95,7 @@ def test_the_ladder_has_six_steps_and_then_warns(monkeypatch, caplog):
 
 
 def test_a_result_is_never_larger_than_an_acceptable_input():
-    file = save(noise(600, 600), "JPEG", quality=1)
+    file = save(noise(600, 600).convert("L").point(lambda v: 100 + v // 5), "JPEG", quality=1)
     result = compress_image(file, threshold=2000, target=1000)
     assert result.data == file
     assert result.warning

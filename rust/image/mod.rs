@@ -1,6 +1,7 @@
 //! Pictures. This file only converts arguments and errors; the others know nothing of Python.
 
 mod header;
+mod png;
 mod raster;
 mod scale;
 mod source;
@@ -119,7 +120,7 @@ type RasterProfileExif = (Raster, Option<Vec<u8>>, Option<Vec<u8>>);
 impl Raster {
     #[staticmethod]
     fn from_png(py: Python<'_>, file: &[u8], to: Size) -> PyResult<Option<RasterProfileExif>> {
-        let png = detached(py, || raster::read_png(file, to))?;
+        let png = detached(py, || png::read(file, to))?;
         Ok(png.map(|png| (Self(png.raster), png.profile, png.exif)))
     }
 
@@ -172,6 +173,6 @@ impl Raster {
     }
 
     fn png(&self, py: Python<'_>, filtered: bool) -> PyResult<Vec<u8>> {
-        detached(py, || self.0.png(filtered))
+        detached(py, || png::write(&self.0, filtered))
     }
 }

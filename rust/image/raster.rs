@@ -1,9 +1,6 @@
-//! Pixels in memory, and reading and writing them as PNG.
+//! Pixels in memory.
 
 use std::error::Error;
-use std::io::Cursor;
-
-use png::{ColorType, DeflateCompression, Filter, Transformations};
 
 use super::scale::scale;
 
@@ -21,39 +18,8 @@ pub struct Raster {
     pub channels: usize,
 }
 
-pub struct Png {
-    pub raster: Raster,
-    pub profile: Option<Vec<u8>>,
-    pub exif: Option<Vec<u8>>,
-}
-
-/// Reads a PNG's first frame at the size `to`. None for the rare kinds, left to Pillow.
-pub fn read_png(file: &[u8], to: Size) -> Result<Option<Png>> {
-    let mut decoder = png::Decoder::new(Cursor::new(file));
-    decoder.set_transformations(Transformations::EXPAND | Transformations::STRIP_16);
-    decoder.set_ignore_text_chunk(true);
-    let mut reader = decoder.read_info()?;
-    let (info, channels) = (reader.info(), reader.output_color_type().0.samples());
-    if info.interlaced || channels == 2 {
-        return Ok(None);
-    }
-    let from = (info.width as usize, info.height as usize);
-    let profile = info.icc_profile.as_deref().map(Vec::from);
-    let exif = info.exif_metadata.as_deref().map(Vec::from);
-    let raster = scale(channels, from, to, |band| {
-        let row = reader.next_row()?.ok_or("the PNG is cut short")?;
-        band.extend_from_slice(row.data());
-        Ok(())
-    })?;
-    Ok(Some(Png {
-        raster,
-        profile,
-        exif,
-    }))
-}
-
 impl Raster {
-    fn stride(&self) -> usize {
+    pub fn stride(&self) -> usize {
         self.size.0 * self.channels
     }
 
@@ -101,28 +67,5 @@ impl Raster {
         {
             *to = [r, g, b, 0xFF];
         }
-    }
-
-    /// Filtering helps photographs, and hinders text, whose glyphs repeat exactly without it.
-    pub fn png(&self, filtered: bool) -> Result<Vec<u8>> {
-        let mut file = Vec::new();
-        let (width, height) = (self.size.0.try_into()?, self.size.1.try_into()?);
-        let mut encoder = png::Encoder::new(&mut file, width, height);
-        encoder.set_color(match self.channels {
-            1 => ColorType::Grayscale,
-            3 => ColorType::Rgb,
-            _ => ColorType::Rgba,
-        });
-        // On screenshots, level 6 takes twice as long to save one byte in twenty.
-        encoder.set_deflate_compression(DeflateCompression::Level(2));
-        encoder.set_filter(if filtered {
-            Filter::Adaptive
-        } else {
-            Filter::NoFilter
-        });
-        let mut writer = encoder.write_header()?;
-        writer.write_image_data(&self.pixels)?;
-        writer.finish()?;
-        Ok(file)
     }
 }
