@@ -7,11 +7,11 @@ from math import ceil
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
-
 from bytebudget import ImageError, SettingsError, compress_image, tile_image
 from bytebudget.images.picture import Picture
 from bytebudget.limits.vision import seen_size
+from PIL import Image, ImageOps
+
 from tests import pictures
 from tests.pictures import QUADRANTS, corners, load, noise, photo, psnr, quadrants, save, uri
 
@@ -95,8 +95,8 @@ def test_the_ladder_has_six_steps_and_then_warns(monkeypatch, caplog):
 
 
 def test_a_result_is_never_larger_than_an_acceptable_input():
-    file = save(noise(600, 600).convert("L").point(lambda v: 100 + v // 5), "JPEG", quality=1)
-    result = compress_image(file, threshold=2000, target=1000)
+    file = save(quadrants())
+    result = compress_image(file, threshold=200, target=100)
     assert result.data == file
     assert result.warning
 

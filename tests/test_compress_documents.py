@@ -5,8 +5,8 @@ from io import BytesIO
 
 import pypdf
 import pytest
-
 from bytebudget.images.documents import counted, page_count
+
 from tests.pictures import b64, pdf, uri
 
 

@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from math import ceil
 
 import pytest
-from PIL import Image
-
 from bytebudget.images import decode
 from bytebudget.images.header import base64_length, file_bytes, read_header
 from bytebudget.images.repair import diagnose, mend, mended, shrink, suspect
 from bytebudget.limits.presets import preset_settings
 from bytebudget.limits.settings import Settings
+from PIL import Image
+
 from tests import pictures
 from tests.pictures import b64, load, noise, photo, quadrants, save, uri
 
@@ -164,6 +164,18 @@ def test_a_refusal_makes_us_look_inside():
         assert fault_of(data) is None
         assert mend(data, suspect(data, read_header(data))) is None
     assert not mend(PNG, suspect(PNG, read_header(PNG))).changed
+
+
+def test_a_refusal_finds_a_bad_checksum_at_the_very_end():
+    file = PNG[:-16] + b"\0" * 4 + PNG[-12:]
+    assert mend(file, suspect(file, read_header(file))) is None
+
+
+def test_a_refusal_tidies_base64_with_line_breaks():
+    data = base64.encodebytes(PNG).decode()
+    assert fault_of(data) is None
+    result = mend(data, suspect(data, read_header(data)))
+    assert (result.data, result.changed) == (b64(PNG), True)
 
 
 def test_shrinking_meets_any_plan_or_gives_up():

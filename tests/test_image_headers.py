@@ -6,9 +6,9 @@ import sys
 import textwrap
 
 import pytest
+from bytebudget.images.header import base64_length, file_bytes, read_header
 from PIL import Image
 
-from bytebudget.images.header import base64_length, file_bytes, read_header
 from tests.pictures import animation, b64, heic, noise, quadrants, save, uri
 
 

@@ -2,23 +2,34 @@
 
 import gzip
 import logging
+import shutil
 import socket
+import ssl
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-
 from bytebudget.images import fetch, remote
 from bytebudget.images.header import file_bytes
 from bytebudget.images.memo import Memo
 from bytebudget.images.remote import download, fresh
 from bytebudget.limits.settings import Settings
+
 from tests.pictures import noise, quadrants, raw_png, save, uri
 
 PNG = save(quadrants())
+BOTH_NAMES = ("127.0.0.1", "localhost")
 ALLOWED = Settings(allow_hosts=("127.0.0.1",))
+
+
+def on_loopback(resolve, asked, host, *args, **options):
+    """A resolver that puts every name on this machine."""
+    asked.append(host)
+    return resolve("127.0.0.1", *args, **options)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -140,17 +151,32 @@ def test_every_hop_is_checked(server):
 
 
 def test_it_connects_to_the_address_that_it_checked(server, monkeypatch):
-    asked, real = [], socket.getaddrinfo
-
-    def resolve(host, *args, **options):
-        asked.append(host)
-        return real("127.0.0.1", *args, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    asked = []
+    monkeypatch.setattr(socket, "getaddrinfo", partial(on_loopback, socket.getaddrinfo, asked))
     host = f"images.test:{server.server_port}"
     assert download(f"http://{host}/a", Settings(allow_hosts=("*.test",))) == uri(PNG)
     assert asked.count("images.test") == 1
     assert server.seen[0].headers["Host"] == host
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_a_certificate_is_checked_against_the_name(server, monkeypatch, tmp_path):
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key -out cert"
+    name = "-addext subjectAltName=DNS:localhost"
+    subprocess.run(f"{command} {name}".split(), cwd=tmp_path, check=True, capture_output=True)
+    context, accept = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), server.socket.accept
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    server.get_request = lambda: (context.wrap_socket(accept()[0], server_side=True), ("", 0))
+    monkeypatch.setattr(socket, "getaddrinfo", partial(on_loopback, socket.getaddrinfo, []))
+    url, settings = server.url.replace("http", "https"), Settings(allow_hosts=BOTH_NAMES)
+    named = url.replace("127.0.0.1", "localhost")
+
+    assert download(named + "?untrusted", settings) is None
+    monkeypatch.setattr(
+        fetch, "_trust", lambda: ssl.create_default_context(cafile=tmp_path / "cert")
+    )
+    assert download(named, settings) == uri(PNG)
+    assert download(url, settings) is None
 
 
 def test_redirects_are_followed_only_so_far(server):
@@ -197,7 +223,7 @@ def test_secrets_stay_out_of_logs_and_off_other_hosts(server, caplog):
     elsewhere = f"http://localhost:{server.server_port}/gone"
     server.answer = lambda h: h.reply(b"", 404 if h.path == "/gone" else 302, Location=elsewhere)
     url = server.url.replace("//", "//me:hunter2@") + "?token=hunter2"
-    assert download(url, Settings(allow_hosts=("127.0.0.1", "localhost"))) is None
+    assert download(url, Settings(allow_hosts=BOTH_NAMES)) is None
     assert ["Authorization" in handler.headers for handler in server.seen] == [True, False]
     assert "404" in caplog.text
     assert "hunter2" not in caplog.text

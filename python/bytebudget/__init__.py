@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from bytebudget._core import measure
     from bytebudget.cache.usage import UsageReport, usage_report
     from bytebudget.events import Event
-    from bytebudget.limits.refusals import Refusal, classify_error
     from bytebudget.images.compress import CompressedImage, compress_image, tile_image
+    from bytebudget.limits.refusals import Refusal, classify_error
     from bytebudget.size import estimate
     from bytebudget.store import StoreError
 

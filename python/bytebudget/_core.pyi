@@ -118,12 +118,15 @@ def from_base64(text: str, /) -> bytes:
     """The bytes in a data URI or in bare base64, of either alphabet. Raises ValueError."""
 
 def to_base64(data: bytes, /) -> str: ...
+
 @final
 class Raster:
     """Grey, RGB or, only if some are transparent, RGBA pixels. Methods raise ValueError."""
 
     @staticmethod
-    def from_png(file: bytes, to: tuple[int, int]) -> tuple[Raster, bytes | None, bytes | None] | None:
+    def from_png(
+        file: bytes, to: tuple[int, int]
+    ) -> tuple[Raster, bytes | None, bytes | None] | None:
         """A PNG scaled down, its colour profile and its EXIF; None if interlaced or grey-alpha."""
 
     @staticmethod

@@ -6,7 +6,7 @@ use std::thread;
 
 use flate2::Compression;
 use flate2::write::DeflateEncoder;
-use png::{ColorType, Transformations, chunk};
+use png::{ColorType, DecodingError, Transformations, chunk};
 use zlib_rs::adler32::{adler32, adler32_combine};
 
 use super::raster::{Raster, Result, Size};
@@ -44,6 +44,10 @@ pub fn read(file: &[u8], to: Size) -> Result<Option<Png>> {
         band.extend_from_slice(row.data());
         Ok(())
     })?;
+    // The last checksum comes after the last row. A missing trailer alone costs no pixels.
+    if let Err(error @ DecodingError::Format(_)) = reader.next_row() {
+        return Err(error.into());
+    }
     Ok(Some(Png {
         raster,
         profile,

@@ -209,7 +209,7 @@ def _rules(
     caps = check_settings({"max_image_edge": max_edge, "max_image_patches": max_patches})
     return Rules(
         Settings(**preset_settings(provider, model or "", format) | sizes),
-        model or "",
+        model or provider or "",  # Some providers scale alike for all their models.
         caps.get("max_image_edge", recipe.EDGE),
         caps.get("max_image_patches", recipe.PATCHES),
     )

@@ -53,6 +53,8 @@ class Fault:
     recipe: Recipe | None = None
     """None if the file is kept as it is. A suspect's is used only if it proves damaged."""
     mislabelled: bool = False
+    untidy: bool = False
+    """Whether its base64 is to lose its line breaks and gain its padding."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,7 +145,9 @@ def suspect(data: str | bytes, header: Header | None) -> Fault:
         return _CORRUPT
     length, size = base64_length(data), (header.width, header.height)
     if header.format in COMMON_FORMATS:
-        return _suspect(header, length, ("png", "jpeg"), False)
+        tidy = encoded_length(header.bytes)
+        fault = _suspect(header, max(length, tidy), ("png", "jpeg"), False)
+        return replace(fault, untidy=length != tidy)
     if header.format in _HEIF:  # Pillow cannot read these, which is no sign that they are bad.
         return Fault("suspect", length)
     ceiling = _room(header, size, None)
@@ -236,9 +240,12 @@ def _mend(data: str | bytes, header: Header, fault: Fault) -> Mended:
     """An empty `data` in the result stands for the input, which the cache need not hold."""
     file = file_bytes(data) if fault.recipe else b""
     if not fault.recipe or (fault.reason == "suspect" and is_whole(file, header)):
-        start = payload_start(data) if fault.mislabelled and isinstance(data, str) else 0
-        uri = data_uri(data[start:], header.media_type) if start else ""
-        return Mended(uri, header.media_type, header.width, header.height, 1.0, fault.mislabelled)
+        kept = Mended("", header.media_type, header.width, header.height, 1.0, fault.mislabelled)
+        if fault.untidy:
+            return replace(kept, data=in_form_of(data, file, header.media_type), changed=True)
+        if fault.mislabelled and isinstance(data, str) and (start := payload_start(data)):
+            return replace(kept, data=data_uri(data[start:], header.media_type))
+        return kept
 
     from bytebudget.images.decode import decode
     from bytebudget.images.squeeze import squeeze
