@@ -10,13 +10,13 @@ from statistics import geometric_mean
 import PIL
 import pytest
 import pyvips
-from PIL import Image
-
 from bytebudget import compress_image
 from bytebudget.images.header import read_header
 from bytebudget.images.repair import diagnose
 from bytebudget.limits.presets import preset_settings
 from bytebudget.limits.settings import Settings
+from PIL import Image
+
 from tests.pictures import load, photo, psnr, save, screenshot, uri
 
 SIMD = ".post" in PIL.__version__
