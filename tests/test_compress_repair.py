@@ -15,6 +15,7 @@ from tests import pictures
 from tests.pictures import b64, load, noise, photo, quadrants, save, uri
 
 PNG = save(photo(300, 200))
+FLAT_PNG = save(pictures.screenshot(800, 600))
 JPEG = save(photo(300, 200), "JPEG")
 
 
@@ -143,7 +144,7 @@ def test_corrupt_images_need_no_work(file):
             assert (fault.reason, mended(data, fault), mend(data, fault)) == ("corrupt", True, None)
 
 
-@pytest.mark.parametrize("file", [PNG, JPEG, save(photo(300, 200), "GIF")], ids=range(3))
+@pytest.mark.parametrize("file", [PNG, FLAT_PNG, JPEG, save(photo(300, 200), "GIF")], ids=range(4))
 def test_padding_is_left_and_a_cut_is_found(file):
     padded, cut = uri(file + b"\0" * 50), uri(file[: len(file) // 2])
     result = mend(padded, fault_of(padded))
@@ -153,8 +154,9 @@ def test_padding_is_left_and_a_cut_is_found(file):
     assert mend(cut, fault_of(cut)) is None
 
 
-def test_a_png_that_lacks_only_its_trailer_is_written_again():
-    assert repaired(PNG[:-12], "suspect").scale == 1
+@pytest.mark.parametrize("png", [PNG, FLAT_PNG], ids=["photo", "screenshot"])
+def test_a_png_that_lacks_only_its_trailer_is_written_again(png):
+    assert repaired(png[:-12], "suspect").scale == 1
 
 
 def test_a_refusal_makes_us_look_inside():
@@ -166,8 +168,9 @@ def test_a_refusal_makes_us_look_inside():
     assert not mend(PNG, suspect(PNG, read_header(PNG))).changed
 
 
-def test_a_refusal_finds_a_bad_checksum_at_the_very_end():
-    file = PNG[:-16] + b"\0" * 4 + PNG[-12:]
+@pytest.mark.parametrize("png", [PNG, FLAT_PNG], ids=["photo", "screenshot"])
+def test_a_refusal_finds_a_bad_checksum_at_the_very_end(png):
+    file = png[:-16] + b"\0" * 4 + png[-12:]
     assert mend(file, suspect(file, read_header(file))) is None
 
 

@@ -4,6 +4,7 @@ mod header;
 mod png;
 mod raster;
 mod scale;
+mod scanlines;
 mod source;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

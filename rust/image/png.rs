@@ -6,16 +6,16 @@ use std::thread;
 
 use flate2::Compression;
 use flate2::write::DeflateEncoder;
-use png::{ColorType, DecodingError, Transformations, chunk};
+use png::{BitDepth, ColorType, DecodingError, Transformations, chunk};
 use zlib_rs::adler32::{adler32, adler32_combine};
 
 use super::raster::{Raster, Result, Size};
 use super::scale::scale;
+use super::scanlines::{PAETH, Scanlines, paeth};
 
 /// On screenshots, level 6 takes twice as long to save one byte in twenty.
 const LEVEL: u32 = 2;
 const ZLIB_HEADER: [u8; 2] = [0x78, 0x5E];
-const PAETH: u8 = 4;
 /// A picture is deflated in at most this many strips at once, whatever the machine's cores.
 const STRIPS: usize = 4;
 const LEAST_STRIP_BYTES: usize = 1 << 19;
@@ -39,15 +39,26 @@ pub fn read(file: &[u8], to: Size) -> Result<Option<Png>> {
     let from = (info.width as usize, info.height as usize);
     let profile = info.icc_profile.as_deref().map(Vec::from);
     let exif = info.exif_metadata.as_deref().map(Vec::from);
-    let raster = scale(channels, from, to, |band| {
-        let row = reader.next_row()?.ok_or("the PNG is cut short")?;
-        band.extend_from_slice(row.data());
-        Ok(())
-    })?;
-    // The last checksum comes after the last row. A missing trailer alone costs no pixels.
-    if let Err(error @ DecodingError::Format(_)) = reader.next_row() {
-        return Err(error.into());
-    }
+    let plain =
+        info.bit_depth == BitDepth::Eight && info.color_type.samples() == channels && channels > 1;
+    // Only a file that packs well has runs to copy. The png crate is quicker on photographs.
+    let raster = if plain && file.len() < info.raw_bytes() / 6 {
+        let mut lines = Scanlines::new(file, from.0, channels)?;
+        scale(channels, from, to, |band| {
+            lines.next_row().map(|row| band.extend_from_slice(row))
+        })?
+    } else {
+        let raster = scale(channels, from, to, |band| {
+            let row = reader.next_row()?.ok_or("the PNG is cut short")?;
+            band.extend_from_slice(row.data());
+            Ok(())
+        })?;
+        // The last checksum comes after the last row. A missing trailer alone costs no pixels.
+        if let Err(error @ DecodingError::Format(_)) = reader.next_row() {
+            return Err(error.into());
+        }
+        raster
+    };
     Ok(Some(Png {
         raster,
         profile,
@@ -105,7 +116,7 @@ fn deflate(raster: &Raster, rows: Range<usize>, filtered: bool) -> Result<(Vec<u
     for y in rows {
         if filtered && y > 0 {
             line[0] = PAETH;
-            paeth(&mut line[1..], row(y), row(y - 1), raster.channels);
+            filter(&mut line[1..], row(y), row(y - 1), raster.channels);
         } else {
             line[1..].copy_from_slice(row(y));
         }
@@ -122,25 +133,15 @@ fn deflate(raster: &Raster, rows: Range<usize>, filtered: bool) -> Result<(Vec<u
     ))
 }
 
-/// Each sample less the neighbour that is nearest to `left + up - corner`.
-fn paeth(line: &mut [u8], row: &[u8], above: &[u8], channels: usize) {
+/// Each sample less its Paeth prediction.
+fn filter(line: &mut [u8], row: &[u8], above: &[u8], channels: usize) {
     for at in 0..channels {
         line[at] = row[at].wrapping_sub(above[at]);
     }
     let samples = line[channels..].iter_mut().zip(&row[channels..]);
     let neighbours = row.iter().zip(&above[channels..]).zip(above);
     for ((out, sample), ((&left, &up), &corner)) in samples.zip(neighbours) {
-        let (across, down) = (
-            i16::from(up) - i16::from(corner),
-            i16::from(left) - i16::from(corner),
-        );
-        let (to_left, to_up, to_corner) = (across.abs(), down.abs(), (across + down).abs());
-        let other = if to_up <= to_corner { up } else { corner };
-        *out = sample.wrapping_sub(if to_left <= to_up.min(to_corner) {
-            left
-        } else {
-            other
-        });
+        *out = sample.wrapping_sub(paeth(left, up, corner));
     }
 }
 
