@@ -53,6 +53,11 @@ def test_an_unreadable_pdf_has_no_count(make):
     assert page_count(make()) is None
 
 
+def test_counting_stops_when_its_time_is_up(monkeypatch):
+    monkeypatch.setattr("bytebudget.images.documents._MAX_SECONDS", 0)
+    assert page_count(pdf(17)) is None
+
+
 def test_damage_is_quiet_but_the_applications_own_pypdf_is_not(caplog):
     caplog.set_level(logging.DEBUG)
     rng, whole, counts = random.Random(0), pdf(3), set()

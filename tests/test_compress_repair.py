@@ -3,6 +3,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from math import ceil
 
+import numpy as np
 import pytest
 from bytebudget.images import decode
 from bytebudget.images.header import base64_length, file_bytes, read_header
@@ -96,6 +97,14 @@ def test_quality_goes_before_dimensions():
     file = save(noise(400, 300))
     assert repaired(file, "bytes", Settings(max_image_bytes=65_520)).scale == 1
     assert 0.5 < repaired(file, "bytes", Settings(max_image_bytes=25_000)).scale < 1
+
+
+def test_what_is_hard_to_compress_is_still_scaled_only_as_the_cap_demands():
+    translucent = save(noise(500, 500, channels=4))
+    result = repaired(translucent, "pixels", Settings(max_image_edge=490))
+    assert (result.media_type, result.width) == ("image/webp", 490)
+    pattern = Image.fromarray(np.tile(np.asarray(noise(16, 16)), (40, 40, 1)))
+    assert repaired(save(pattern, "BMP"), "format", Settings(max_image_bytes=60_000)).scale == 1
 
 
 def test_metadata_padding_is_stripped():

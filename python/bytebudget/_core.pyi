@@ -101,6 +101,10 @@ class Header:
     @property
     def animated(self) -> bool: ...
     @property
+    def alpha(self) -> bool:
+        """Whether it is a PNG or WebP of a kind that can have an alpha channel."""
+
+    @property
     def complete(self) -> bool:
         """Whether it ends with its trailer. If not, it is either cut short or padded."""
 

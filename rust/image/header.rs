@@ -12,6 +12,8 @@ pub struct Header {
     pub width: u32,
     pub height: u32,
     pub animated: bool,
+    /// Whether it is a PNG or WebP of a kind that can have an alpha channel.
+    pub alpha: bool,
     /// Whether the file ends as its format says it should.
     pub complete: bool,
     pub bytes: usize,
@@ -73,11 +75,17 @@ fn read(source: Source) -> Option<Header> {
         ImageType::Heif(_) => ("heif", false, true),
         _ => return None,
     };
+    let alpha = match kind {
+        ImageType::Png => source.byte(25)? & 4 != 0,
+        ImageType::Webp => &source.bytes(12)? != b"VP8 ",
+        _ => false,
+    };
     (width > 0 && height > 0).then_some(Header {
         format,
         width,
         height,
         animated,
+        alpha,
         complete,
         bytes: source.size(),
     })

@@ -45,6 +45,7 @@ struct Header {
     width: u32,
     height: u32,
     animated: bool,
+    alpha: bool,
     complete: bool,
     bytes: usize,
 }
@@ -73,6 +74,7 @@ fn read_header(data: &Bound<'_, PyAny>) -> PyResult<Option<Header>> {
         width: found.width,
         height: found.height,
         animated: found.animated,
+        alpha: found.alpha,
         complete: found.complete,
         bytes: found.bytes,
     }))

@@ -5,6 +5,7 @@ import sys
 from contextvars import ContextVar
 from functools import cache
 from io import BytesIO
+from time import thread_time
 
 from bytebudget._core import digest
 from bytebudget.images.header import file_bytes
@@ -13,6 +14,8 @@ from bytebudget.limits.settings import MiB
 
 _MAX_READS = 2_000_000
 """pypdf parses by small reads, so they measure its work the same way on any machine."""
+_MAX_SECONDS = 5
+"""Of CPU time: a backstop for work on unpacked data, which no read shows."""
 _MAX_STREAM = 4 * MiB
 """The most that an index of objects may unpack to."""
 
@@ -35,12 +38,14 @@ class _TooMuchWork(BaseException):
 
 
 class _Metered(BytesIO):
-    reads = 0
+    def __init__(self, file: bytes) -> None:
+        super().__init__(file)
+        self.reads, self.deadline = 0, thread_time() + _MAX_SECONDS
 
     def read(self, size: int | None = -1, /) -> bytes:
         chunk = super().read(size)
         self.reads += 1 + len(chunk) // 1024
-        if self.reads > _MAX_READS:
+        if self.reads > _MAX_READS or (len(chunk) > 32 and thread_time() > self.deadline):
             raise _TooMuchWork
         return chunk
 

@@ -207,11 +207,13 @@ def _room(header: Header, size: Size, cap: int | None) -> int:
     """The bytes that encoding an image again may take, held to a cap in base64 characters.
 
     A JPEG at quality 60 takes between 1/48 byte a pixel (blank) and 1/2 (noise). Between those,
-    a JPEG hardly grows, while sharp text from another format can grow severalfold.
+    a JPEG hardly grows, while sharp text from another format can grow severalfold. An alpha
+    channel is kept without loss.
     """
     area = size[0] * size[1]
     grown = header.bytes * 5 // 4 if header.format == "jpeg" else header.bytes * 8
     room = 4096 + min(max(grown, area // 48), area // 2)
+    room += min(header.bytes * 3 // 4, area) if header.alpha else 0
     return room if cap is None else min(room, file_size(cap))
 
 

@@ -45,7 +45,12 @@ def squeeze(picture: Picture, recipe: Recipe) -> Encoded:
         if len(results[-1].file) <= recipe.target:
             break
     best = min(results, key=lambda result: len(result.file))
-    while recipe.ceiling is not None and len(best.file) > recipe.ceiling:
+    if recipe.ceiling is None or len(best.file) <= recipe.ceiling:
+        return best
+    # Line art that no lossy format can fit may still keep its dimensions as a PNG.
+    if "png" in recipe.formats and (file := picture.png(recipe.ceiling)):
+        return Encoded(file, "image/png", picture.size)
+    while len(best.file) > recipe.ceiling:
         # Bytes follow the area, roughly. The 3% makes sure of progress.
         edge = int(max(best.size) * 0.97 * sqrt(recipe.ceiling / len(best.file)))
         if max(best.size) <= _SMALLEST_EDGE:
