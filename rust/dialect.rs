@@ -4,7 +4,6 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use crate::cpython;
 use crate::escapes::encoded;
 use crate::node::{Scalar, spell};
 
@@ -51,7 +50,7 @@ impl Dialect {
     #[inline(always)]
     pub fn size(self, scalar: Scalar) -> PyResult<u64> {
         Ok(match scalar {
-            Scalar::Str(string) => QUOTES + encoded(cpython::text(string)?).pick(self.ensure_ascii),
+            Scalar::Str(text) => QUOTES + encoded(text).pick(self.ensure_ascii),
             Scalar::Null | Scalar::Bool(true) => 4,
             Scalar::Bool(false) => 5,
             Scalar::Int(int) => {

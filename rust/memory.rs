@@ -14,7 +14,6 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::canonical::{self, Digest, LONG};
 use crate::cpython;
 use crate::escapes::{Encoded, encoded};
-use crate::node::Scalar;
 use crate::text::Text;
 use crate::tokens;
 use crate::turn::Turn;
@@ -95,12 +94,7 @@ impl Scout<'_, '_> {
 
 impl<'py> Visitor<'py> for Scout<'_, 'py> {
     fn value(&mut self, value: Leaf<'_, 'py>) -> PyResult<()> {
-        let len = match value.scalar {
-            Scalar::Str(string) => cpython::text(string)?.len(),
-            Scalar::Bytes(len) => len,
-            _ => 0,
-        };
-        if len >= LONG && recall(value.object).is_none() {
+        if value.scalar.content_len() >= LONG && recall(value.object).is_none() {
             self.unknown
                 .insert(address(value.object), value.object.clone());
             if self.unknown.len() == BATCH {

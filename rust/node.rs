@@ -7,6 +7,8 @@ use pyo3::types::{
     PyMapping, PyMemoryView, PySequence, PyString, PyTuple,
 };
 
+use crate::cpython;
+use crate::text::Text;
 use crate::walk::{MAX_VALUES, Problem};
 
 #[derive(Clone, Copy)]
@@ -16,7 +18,7 @@ pub enum Scalar<'a, 'py> {
     Int(i64),
     /// A float, or an int past 64 bits. `spell` gives its JSON.
     Number(&'a Bound<'py, PyAny>),
-    Str(&'a Bound<'py, PyString>),
+    Str(Text<'a>),
     /// This many bytes, sent as base64.
     Bytes(usize),
 }
@@ -26,7 +28,7 @@ impl<'a, 'py> Scalar<'a, 'py> {
     #[inline(always)]
     pub fn exact(object: &'a Bound<'py, PyAny>) -> Option<Self> {
         if let Ok(string) = object.cast_exact() {
-            Some(Self::Str(string))
+            cpython::text(string).ok().map(Self::Str)
         } else if object.is_none() {
             Some(Self::Null)
         } else if object.is_exact_instance_of::<PyInt>() {
@@ -42,11 +44,21 @@ impl<'a, 'py> Scalar<'a, 'py> {
         }
     }
 
+    /// The characters in a string, or the bytes in bytes.
+    #[inline(always)]
+    pub fn content_len(self) -> usize {
+        match self {
+            Self::Str(text) => text.len(),
+            Self::Bytes(len) => len,
+            _ => 0,
+        }
+    }
+
     /// The other types that can be large, read without the copy that `to_builtin` would make.
     #[cold]
     pub fn in_place(object: &'a Bound<'py, PyAny>) -> PyResult<Option<Self>> {
         Ok(if let Ok(string) = object.cast() {
-            Some(Self::Str(string))
+            Some(Self::Str(cpython::text(string)?))
         } else if is_bytes_like(object) {
             let bytes = PyMemoryView::from(object)?.getattr("nbytes")?;
             Some(Self::Bytes(bytes.extract()?))
@@ -120,7 +132,7 @@ fn dump_model<'py>(model: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     let py = model.py();
     let options = [("exclude_unset", true), ("by_alias", true)].into_py_dict(py)?;
     options.set_item("mode", "json")?;
-    options.set_item("exclude", model.get_type().getattr_opt("__api_exclude__")?)?;
+    options.set_item("exclude", model.getattr_opt("__api_exclude__")?)?;
     model.call_method("model_dump", (), Some(&options))
 }
 

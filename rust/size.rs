@@ -125,12 +125,12 @@ impl<'py> Visitor<'py> for Sizer<'_, 'py> {
 
     #[inline(always)]
     fn value(&mut self, value: Leaf<'_, 'py>) -> PyResult<()> {
-        if let Scalar::Str(string) = value.scalar
-            && let len @ LONG.. = cpython::text(string)?.len()
-            && self.bytes + len as u64 > SMALL_REQUEST
+        if let Scalar::Str(text) = value.scalar
+            && text.len() >= LONG
+            && self.bytes + text.len() as u64 > SMALL_REQUEST
         {
             self.bytes += QUOTES;
-            self.set_aside.push(string.clone());
+            self.set_aside.push(value.object.cast()?.clone());
             if self.set_aside.len() == BATCH {
                 self.settle()?;
             }

@@ -12,6 +12,7 @@ use crate::escapes::encoded;
 use crate::layout::{Layout, Meaning};
 use crate::memory::{self, Facts};
 use crate::node::{Scalar, spell};
+use crate::text::Text;
 use crate::turn::Turn;
 use crate::walk::{Container, Leaf, Visitor, walk};
 use crate::{cpython, tokens};
@@ -216,11 +217,11 @@ impl<'a, 'py> Surveyor<'a, 'py> {
     }
 
     #[inline(always)]
-    fn meaning(&self, scalar: Scalar) -> PyResult<Meaning> {
-        Ok(match (self.layout, scalar) {
-            (Some(layout), Scalar::Str(string)) => layout.meaning(cpython::text(string)?),
+    fn meaning(&self, scalar: Scalar) -> Meaning {
+        match (self.layout, scalar) {
+            (Some(layout), Scalar::Str(text)) => layout.meaning(text),
             _ => Meaning::default(),
-        })
+        }
     }
 
     /// Writes a long string or bytes to the digest.
@@ -246,8 +247,12 @@ impl<'a, 'py> Surveyor<'a, 'py> {
 
     /// Writes a string to the digest. Returns its size without quotes and, if asked, its tokens.
     #[inline(always)]
-    fn write_str(&mut self, string: &Bound<'py, PyString>, count: bool) -> PyResult<(u64, u64)> {
-        let text = cpython::text(string)?;
+    fn write_str(
+        &mut self,
+        string: &Bound<'py, PyAny>,
+        text: Text,
+        count: bool,
+    ) -> PyResult<(u64, u64)> {
         let (size, tokens) = if text.len() < LONG {
             self.canonical.short(text);
             (encoded(text), if count { tokens::in_text(text) } else { 0 })
@@ -263,14 +268,15 @@ impl<'a, 'py> Surveyor<'a, 'py> {
     fn write(&mut self, leaf: Leaf<'_, 'py>, count: bool) -> PyResult<u64> {
         let mut tokens = 1;
         match leaf.scalar {
-            Scalar::Str(string) => {
-                let (size, tokens) = self.write_str(string, count)?;
+            Scalar::Str(text) => {
+                let (size, tokens) = self.write_str(leaf.object, text, count)?;
                 self.add_size(QUOTES + size);
                 return Ok(tokens);
             }
             Scalar::Number(number) => {
                 self.canonical.number();
-                let (size, tokens) = self.write_str(&spell(number)?, count)?;
+                let json = spell(number)?;
+                let (size, tokens) = self.write_str(&json, cpython::text(&json)?, count)?;
                 self.add_size(size);
                 return Ok(tokens);
             }
@@ -383,7 +389,7 @@ impl<'py> Visitor<'py> for Surveyor<'_, 'py> {
 
     #[inline(always)]
     fn key(&mut self, key: Leaf<'_, 'py>) -> PyResult<()> {
-        let (start, meaning) = (self.mark(), self.meaning(key.scalar)?);
+        let (start, meaning) = (self.mark(), self.meaning(key.scalar));
         if let Some(level) = self.levels.last_mut() {
             (level.entry_start, level.key) = (start, meaning);
         }
@@ -398,7 +404,7 @@ impl<'py> Visitor<'py> for Surveyor<'_, 'py> {
         if let Some(level) = self.levels.last()
             && level.key.is(Meaning::TYPE_KEY)
         {
-            let (kind, last) = (self.meaning(value.scalar)?, self.levels.len() - 1);
+            let (kind, last) = (self.meaning(value.scalar), self.levels.len() - 1);
             self.levels[last].kind = kind;
         }
         let start = self.canonical.len();

@@ -153,7 +153,8 @@ impl<'py, V: Visitor<'py>> Walk<'_, 'py, V> {
                 if let Some(key) = &container.key {
                     match key.cast_exact() {
                         Ok(string) => {
-                            let key = Self::leaf(&mut self.characters, key, Scalar::Str(string))?;
+                            let scalar = Scalar::Str(cpython::text(string)?);
+                            let key = Self::leaf(&mut self.characters, key, scalar)?;
                             self.visitor.key(key)?;
                         }
                         Err(_) => Self::odd_key(self.visitor, &mut self.characters, key)?,
@@ -232,11 +233,7 @@ impl<'py, V: Visitor<'py>> Walk<'_, 'py, V> {
         object: &'a Bound<'py, PyAny>,
         scalar: Scalar<'a, 'py>,
     ) -> Result<Leaf<'a, 'py>, Problem> {
-        *characters += match scalar {
-            Scalar::Str(string) => cpython::text(string)?.len() as u64,
-            Scalar::Bytes(len) => len as u64,
-            _ => 0,
-        };
+        *characters += scalar.content_len() as u64;
         if *characters > MAX_CHARACTERS {
             return Err(Problem::TooMuchText);
         }
