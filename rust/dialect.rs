@@ -4,8 +4,10 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
+use crate::cpython;
 use crate::escapes::encoded;
 use crate::node::{Scalar, spell};
+use crate::text::Text;
 
 pub const QUOTES: u64 = 2;
 
@@ -28,10 +30,17 @@ impl<'py> FromPyObject<'_, 'py> for Separators {
             return Err(PyTypeError::new_err("separators must be a pair of strings"));
         };
         Ok(Self {
-            item: item.encode_utf8()?.as_bytes().len() as u64,
-            key: key.encode_utf8()?.as_bytes().len() as u64,
+            item: utf8_len(&item)?,
+            key: utf8_len(&key)?,
         })
     }
+}
+
+fn utf8_len(string: &Bound<'_, PyString>) -> PyResult<u64> {
+    Ok(match cpython::text(string)? {
+        Text::Ucs1(units) if units.is_ascii() => units.len(),
+        _ => string.encode_utf8()?.as_bytes().len(),
+    } as u64)
 }
 
 #[derive(Clone, Copy)]

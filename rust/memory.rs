@@ -22,13 +22,13 @@ use crate::walk::{Leaf, RequestError, Visitor, walk};
 /// When it is full of strings still in use, the memory starts again.
 const MAX_ENTRIES: usize = 220_000;
 /// Bounds the working memory for strings being learned.
-const BATCH: usize = 2048;
+const BATCH: usize = 1024;
 const LEARNED_A_MICROSECOND: u64 = 2_000;
 
 /// A sweep looks at every entry, so it waits until this much has been earned for each. Learning
 /// earns one a byte, so a big string brings a sweep at once.
-const SWEEP_PRICE: usize = 128;
-const EARNED_BY_A_LOOK_UP: usize = 8;
+const SWEEP_PRICE: usize = 512;
+const EARNED_BY_A_LOOK_UP: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct Facts {

@@ -369,22 +369,22 @@ impl<'a, 'py> Surveyor<'a, 'py> {
 
 impl<'py> Visitor<'py> for Surveyor<'_, 'py> {
     #[inline(always)]
-    fn open(&mut self, container: &Container<'py>) {
+    fn open(&mut self, is_dict: bool) {
         if std::mem::take(&mut self.before_list) {
             return;
         }
         let mut searched = true;
         if let Some(parent) = self.levels.last_mut() {
             searched = parent.searched && (!parent.is_dict || parent.key.is(Meaning::NEST));
-            parent.holds_media |= container.is_dict && parent.key.is(Meaning::MEDIA_KEY);
+            parent.holds_media |= is_dict && parent.key.is(Meaning::MEDIA_KEY);
         }
         self.levels.push(Level {
-            is_dict: container.is_dict,
+            is_dict,
             searched,
             start: self.mark(),
             ..Level::default()
         });
-        self.canonical.open(container.is_dict);
+        self.canonical.open(is_dict);
     }
 
     #[inline(always)]

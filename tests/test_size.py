@@ -12,7 +12,8 @@ import types
 import pydantic
 import pytest
 from anthropic._utils._json import openapi_dumps
-from bytebudget._core import estimate, measure, plain
+from bytebudget import estimate, measure
+from bytebudget._core import plain
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletionMessage

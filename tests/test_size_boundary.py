@@ -9,8 +9,8 @@ import threading
 from pathlib import Path
 
 import pytest
-from bytebudget._core import Layout, digest, estimate, measure, plain, survey, sweep, tokens
-from bytebudget.errors import RequestError
+from bytebudget import RequestError, estimate, measure
+from bytebudget._core import Layout, digest, plain, survey, sweep, tokens
 
 
 def surveyed(value):

@@ -6,7 +6,8 @@ import sys
 import tracemalloc
 
 import pytest
-from bytebudget._core import Layout, chain, digest, measure, survey, sweep, tokens
+from bytebudget import measure
+from bytebudget._core import Layout, chain, digest, survey, sweep, tokens
 from hypothesis import given
 from hypothesis import strategies as st
 
