@@ -1,2 +1,49 @@
+import logging
+import uuid
+
+import bytebudget
+import pytest
+from hypothesis import HealthCheck, settings
+
 from tests.redis_server import redis_server  # noqa: F401
 from tests.stores import any_store, shared_spec  # noqa: F401
+from tests.wires import WIRES
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=WIRES, ids=repr)
+def wire(request):
+    return request.param
+
+
+@pytest.fixture
+def events():
+    """A list to give as `on_event=events.append`."""
+    return Events()
+
+
+class Events(list):
+    def of(self, kind, reason=None):
+        return [event for event in self if event.kind == kind and reason in (None, event.reason)]
+
+
+@pytest.fixture(autouse=True)
+def _own_namespace():
+    """The default store is the process's, so keep each test's records apart."""
+    with bytebudget.namespace(uuid.uuid4().hex):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_hidden_defects(request, caplog):
+    """The guard outlives its own bugs with a warning. In a test, that is a failure."""
+    yield
+    if "degrades" not in request.keywords:
+        warnings = [
+            r.getMessage() for r in caplog.get_records("call") if r.levelno >= logging.WARNING
+        ]
+        assert not [w for w in warnings if "goes out as it is" in w or "the call goes on" in w]

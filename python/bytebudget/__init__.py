@@ -14,7 +14,12 @@ if TYPE_CHECKING:
     from bytebudget._core import measure
     from bytebudget.cache.usage import UsageReport, usage_report
     from bytebudget.events import Event
+    from bytebudget.guard.api import Guard
+    from bytebudget.guard.compaction_request import compaction_request
+    from bytebudget.guard.context import namespace
+    from bytebudget.guard.pipeline import Fitted
     from bytebudget.images.compress import CompressedImage, compress_image, tile_image
+    from bytebudget.integrations import wrap
     from bytebudget.limits.refusals import Refusal, classify_error
     from bytebudget.size import estimate
     from bytebudget.store import StoreError
@@ -23,15 +28,20 @@ if TYPE_CHECKING:
 _LAZY = {
     "CompressedImage": "images.compress",
     "Event": "events",
-    "compress_image": "images.compress",
+    "Fitted": "guard.pipeline",
+    "Guard": "guard.api",
     "Refusal": "limits.refusals",
     "StoreError": "store",
     "UsageReport": "cache.usage",
     "classify_error": "limits.refusals",
+    "compaction_request": "guard.compaction_request",
+    "compress_image": "images.compress",
     "estimate": "size",
     "measure": "_core",
+    "namespace": "guard.context",
     "tile_image": "images.compress",
     "usage_report": "cache.usage",
+    "wrap": "integrations",
 }
 
 __all__ = [
@@ -39,6 +49,8 @@ __all__ = [
     "CompactionError",
     "CompressedImage",
     "Event",
+    "Fitted",
+    "Guard",
     "ImageError",
     "Refusal",
     "RequestError",
@@ -46,11 +58,14 @@ __all__ = [
     "StoreError",
     "UsageReport",
     "classify_error",
+    "compaction_request",
     "compress_image",
     "estimate",
     "measure",
+    "namespace",
     "tile_image",
     "usage_report",
+    "wrap",
 ]
 
 if not TYPE_CHECKING:  # type checkers would take any misspelt name for one of these

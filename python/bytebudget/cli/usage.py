@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from bytebudget.cache.usage import CallUsage, ModelUsage, usage_report
 from bytebudget.cli import printable
+from bytebudget.cli.output import print_json
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -36,9 +35,7 @@ def usage(*, store: str, calls: int = 10, json: bool = False) -> None:
     """
     report = usage_report(store, calls=calls)
     if json:
-        from json import dumps  # escapes every control character, which msgspec does not
-
-        print(dumps(msgspec.to_builtins(report), indent=2))
+        print_json(report)
         return
 
     from rich.console import Console

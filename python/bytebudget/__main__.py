@@ -1,0 +1,3 @@
+from bytebudget.cli import main
+
+main()

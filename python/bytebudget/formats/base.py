@@ -1,0 +1,237 @@
+"""What the policies need from a wire format. Only `formats/` knows a wire key."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from bytebudget._core import Layout
+from bytebudget.formats.draft import Draft, Json, Path, without
+from bytebudget.formats.media import Media
+
+Role = Literal["system", "user", "model", "tool"]
+
+
+class Dialect(NamedTuple):
+    """How a client writes JSON."""
+
+    ensure_ascii: bool = False
+    separators: tuple[str, str] = (",", ":")
+
+
+COMPACT = Dialect()
+SPACED = Dialect(True, (", ", ": "))
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """What a model said."""
+
+    text: str
+    calls_tool: bool
+    complete: bool = True
+    """False if it was cut off or refused."""
+
+
+class Format(ABC):
+    """A wire format. The defaults are what most formats share."""
+
+    name: ClassVar[str]
+    route: ClassVar[re.Pattern[str]]
+    """The end of its endpoints' paths. A group named `model` gives a model that is named there."""
+    layout: ClassVar[Layout]
+    dialect: ClassVar[Dialect] = COMPACT
+    """How its usual client writes JSON."""
+
+    history_key: ClassVar[str] = "messages"
+    content_key: ClassVar[str] = "content"
+    model_key: ClassVar[str] = "model"
+    usage_key: ClassVar[str] = "usage"
+    system_keys: ClassVar[tuple[str, ...]] = ("system",)
+    tool_keys: ClassVar[tuple[str, ...]] = ("tools",)
+    routing_keys: ClassVar[tuple[str, ...]] = ()
+    """What any request to the same deployment must carry, beside the model."""
+    text_type: ClassVar[str | None] = "text"
+    marker_keys: ClassVar[tuple[str, ...]] = ()
+    """The cache markers that a part may carry."""
+
+    # Reading a request
+
+    @abstractmethod
+    def recognises(self, request: Json) -> bool:
+        """Whether `request` has this format's shape. Formats are asked in a fixed order."""
+
+    def messages(self, request: Json) -> list[Json]:
+        messages: list[Json] = request[self.history_key]
+        return messages
+
+    def model(self, request: Json) -> str:
+        return str(request.get(self.model_key) or "")
+
+    def user(self, request: Json) -> object:
+        """Whatever names the end user."""
+        return None
+
+    def is_partial(self, request: Json) -> bool:
+        """Whether the server holds a part of the history."""
+        return False
+
+    @abstractmethod
+    def role(self, message: Json) -> Role: ...
+
+    def parts(self, message: Json) -> list[Json]:
+        content = message.get(self.content_key) or []
+        return [self.text_part(content)] if isinstance(content, str) else content
+
+    def texts(self, message: Json) -> Iterator[tuple[Path, str]]:
+        """What the user or the model wrote in `message`, with the paths from it."""
+        return strings_in(message.get(self.content_key), (self.content_key,))
+
+    def text(self, message: Json) -> str:
+        return "\n".join([text for _, text in self.texts(message)])
+
+    @abstractmethod
+    def calls(self, message: Json) -> Iterable[tuple[object, Json]]:
+        """The id and the whole of each tool call in `message`."""
+
+    @abstractmethod
+    def answers(self, message: Json) -> Iterable[tuple[object, bool]]:
+        """For each tool result in `message`, its call's id and whether it is that call's last."""
+
+    @abstractmethod
+    def results(self, message: Json) -> Iterable[tuple[Path, Any]]:
+        """The texts, or JSON values, of the tool results in `message`, with the paths from it."""
+
+    @abstractmethod
+    def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
+        """What is in a part that `layout` found."""
+
+    def is_signed(self, message: Json) -> bool:
+        """Whether `message` holds something that the provider signed."""
+        return False
+
+    def is_fleeting(self, message: Json) -> bool:
+        """Whether a system message in mid-history holds for one turn only."""
+        return False
+
+    def is_prefill(self, message: Json) -> bool:
+        """Whether a model message that ends a request is the start of the reply."""
+        return False
+
+    # Editing messages
+
+    def text_part(self, text: str) -> Json:
+        return {"type": self.text_type, "text": text} if self.text_type else {"text": text}
+
+    def user_message(self, text: str) -> Json:
+        return {"role": "user", self.content_key: text if self.text_type else [{"text": text}]}
+
+    def append_user(self, messages: list[Json], text: str) -> list[Json]:
+        return [*messages, self.user_message(text)]
+
+    def prepend_text(self, message: Json, text: str) -> Json:
+        return {**message, self.content_key: [self.text_part(text), *self.parts(message)]}
+
+    def set_result(self, draft: Draft, path: Path, text: str) -> None:
+        """Put `text` in place of something that `results` gave."""
+        draft.set(path, text)
+
+    def replace_media(self, draft: Draft, media: Media, text: str) -> None:
+        """Put `text` in place of `media`, keeping its cache marker."""
+        draft.set(media.path, self.text_part(text) | self.marker(media.part))
+
+    def annotate(self, draft: Draft, media: Media, text: str) -> None:
+        """Put `text` beside `media`."""
+        draft.insert_after(media.path, self.text_part(text))
+
+    @abstractmethod
+    def set_image(self, draft: Draft, media: Media, data: str | bytes, media_type: str) -> None:
+        """Give an image new data: in the form it had, or as a data URI if it was remote."""
+
+    def remove_call(self, draft: Draft, media: Media, text: str) -> None:
+        """Take out a `stand_in` image with its call. `tidy` then closes the gaps."""
+        self.replace_media(draft, media, text)
+
+    def tidy(self, draft: Draft) -> list[Json]:
+        return draft.messages
+
+    def unsigned(self, message: Json) -> Json | None:
+        """`message` without what is bound to the history before it; None if nothing is left."""
+        return message
+
+    # Cache markers
+
+    def own_marker(self, request: Json) -> Json:
+        """The marker to add if the provider caches only what is marked; otherwise empty."""
+        return {}
+
+    def marker(self, part: Json) -> Json:
+        """The cache marker that `part` has, or is; otherwise empty."""
+        return {key: part[key] for key in self.marker_keys if part.get(key)}
+
+    def marked(self, parts: list[Json], marker: Json) -> list[Json]:
+        """`parts` with a cache marker at the end."""
+        for index in reversed(range(len(parts))):
+            if parts[index].get("text") != "" and not self.is_signed({"content": [parts[index]]}):
+                return [*parts[:index], parts[index] | marker, *parts[index + 1 :]]
+        return parts
+
+    # Asking for a summary
+
+    @abstractmethod
+    def for_summary(self, request: Json, cap: int | None) -> Json:
+        """`request` set to give one whole reply of at most `cap` tokens, at no cost in cache."""
+
+    @abstractmethod
+    def text_only(self, request: Json) -> Json | None:
+        """`request` set to be answered in plain text, or None if the format cannot say that."""
+
+    @abstractmethod
+    def is_constrained(self, request: Json) -> bool:
+        """Whether it forces a tool or a schema, or has tools that the server would run."""
+
+    def standalone(self, request: Json, text: str) -> Json:
+        """A request of one message to the model that `request` goes to."""
+        kept = {key: request[key] for key in (self.model_key, *self.routing_keys) if key in request}
+        return {**kept, self.history_key: [self.user_message(text)]}
+
+    # Reading a reply
+
+    @abstractmethod
+    def reply(self, body: Json) -> Reply | None:
+        """What a reply's body says, or None if it is not in this format."""
+
+    @abstractmethod
+    def streamed(self, events: list[Json]) -> Reply:
+        """What the events of a stream say."""
+
+    def usage(self, body: Json) -> Json | None:
+        """The usage figures in a reply's body, or in one event of a stream."""
+        usage: Json | None = body.get(self.usage_key)
+        return usage
+
+    @abstractmethod
+    def input_tokens(self, usage: Json) -> int | None:
+        """The size of the whole request as the provider counted it, cached or not."""
+
+
+def strings_in(content: object, path: Path) -> Iterator[tuple[Path, str]]:
+    """The texts of content that is a string or a list of parts."""
+    if isinstance(content, str):
+        yield path, content
+    elif isinstance(content, list):
+        for index, part in enumerate(content):
+            if isinstance(text := part.get("text"), str) and not part.get("thought"):
+                yield (*path, index, "text"), text
+
+
+def without_inner(request: Json, key: str, *inner: str) -> Json:
+    """`request` without some keys of the object under `key`, or without that if it is emptied."""
+    rest = without(request.get(key) or {}, *inner)
+    return {**request, key: rest} if rest else without(request, key)
+
+
+def bare_base64(data: str | bytes) -> str | bytes:
+    """`data` without the head of a data URI."""
+    return data.partition(",")[2] if isinstance(data, str) and data.startswith("data:") else data

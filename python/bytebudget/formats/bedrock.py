@@ -1,0 +1,138 @@
+"""Bedrock Converse, with media as the raw bytes that boto3 takes or as base64."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from bytebudget._core import Layout
+from bytebudget.formats.base import SPACED, Format, Reply, Role, without_inner
+from bytebudget.formats.draft import Draft, Json, Path, dig
+from bytebudget.formats.media import Media, MediaKind
+
+_KINDS: tuple[MediaKind, ...] = ("image", "document", "audio", "video")
+_OWN_KEYS = ("modelId", "inferenceConfig", "toolConfig")
+
+
+class Bedrock(Format):
+    name = "bedrock"
+    route = re.compile(r"/model/(?P<model>.+)/converse(-stream)?$")
+    dialect = SPACED
+    model_key = "modelId"
+    tool_keys = ("toolConfig",)
+    routing_keys = ("requestMetadata", "projectIdentifier")
+    text_type = None
+    marker_keys = ("cachePoint",)
+    layout = Layout(
+        nests=["content", "toolResult", "tools"],
+        media_keys=_KINDS,
+        marker_keys=marker_keys,
+        opaque_keys=["signature", "redactedContent"],
+    )
+
+    def recognises(self, request: Json) -> bool:
+        block = dig(request, "messages", 0, "content", 0)
+        untyped = isinstance(block, dict) and "type" not in block
+        return "messages" in request and (untyped or any(key in request for key in _OWN_KEYS))
+
+    def role(self, message: Json) -> Role:
+        role = message.get("role")
+        if role != "user":
+            return "system" if role == "system" else "model"
+        return "tool" if any(self.answers(message)) else "user"
+
+    def _blocks(self, message: Json, key: str) -> list[Json]:
+        return [block[key] for block in self.parts(message) if key in block]
+
+    def calls(self, message: Json) -> Iterable[tuple[object, Json]]:
+        return [(call.get("toolUseId"), call) for call in self._blocks(message, "toolUse")]
+
+    def answers(self, message: Json) -> Iterable[tuple[object, bool]]:
+        return [(result.get("toolUseId"), True) for result in self._blocks(message, "toolResult")]
+
+    def results(self, message: Json) -> Iterator[tuple[Path, Any]]:
+        for index, block in enumerate(self.parts(message)):
+            for inner, result in enumerate(dig(block, "toolResult", "content") or ()):
+                if value := result.get("text") or result.get("json"):
+                    yield ("content", index, "toolResult", "content", inner), value
+
+    def set_result(self, draft: Draft, path: Path, text: str) -> None:
+        draft.set(path, self.text_part(text))
+
+    def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
+        kind = next(kind for kind in _KINDS if kind in part)
+        source = part[kind].get("source") or {}
+        label = f"{'application' if kind == 'document' else kind}/{part[kind].get('format')}"
+        name = part[kind].get("name") or dig(source, "s3Location", "uri")
+        return [Media(path, part, size, kind, source.get("bytes"), label, name, source.get("text"))]
+
+    def is_signed(self, message: Json) -> bool:
+        return any(self._blocks(message, "reasoningContent"))
+
+    def is_prefill(self, message: Json) -> bool:
+        return True
+
+    def append_user(self, messages: list[Json], text: str) -> list[Json]:
+        if not messages or messages[-1].get("role") != "user":
+            return super().append_user(messages, text)
+        *earlier, last = messages  # roles have to alternate
+        return [*earlier, {**last, "content": [*self.parts(last), self.text_part(text)]}]
+
+    def set_image(self, draft: Draft, media: Media, data: str | bytes, media_type: str) -> None:
+        image = {"format": media_type.removeprefix("image/"), "source": {"bytes": data}}
+        draft.at((*media.path, "image")).update(image)
+
+    def unsigned(self, message: Json) -> Json | None:
+        if not self.is_signed(message):
+            return message
+        rest = [block for block in message["content"] if "reasoningContent" not in block]
+        return {**message, "content": rest or [self.text_part("[bytebudget: thinking left out]")]}
+
+    def own_marker(self, request: Json) -> Json:
+        # Other models refuse a request with a cache point.
+        caches = re.search("claude-(?!3-(haiku|sonnet|opus)|v2)|nova", self.model(request))
+        return {"cachePoint": {"type": "default"}} if caches else {}
+
+    def marked(self, parts: list[Json], marker: Json) -> list[Json]:
+        return [*parts, marker]
+
+    def for_summary(self, request: Json, cap: int | None) -> Json:
+        request = without_inner(request, "inferenceConfig", "stopSequences")
+        if cap is None:
+            return request
+        cap += dig(request, "additionalModelRequestFields", "thinking", "budget_tokens") or 0
+        return {
+            **request,
+            "inferenceConfig": {**request.get("inferenceConfig", {}), "maxTokens": cap},
+        }
+
+    def text_only(self, request: Json) -> Json | None:
+        # Tools cannot be turned off here, nor left out while the history has a call.
+        if "toolConfig" in request:
+            return None
+        return without_inner(request, "outputConfig", "textFormat")
+
+    def is_constrained(self, request: Json) -> bool:
+        choice = dig(request, "toolConfig", "toolChoice") or {}
+        return (
+            "any" in choice or "tool" in choice or bool(dig(request, "outputConfig", "textFormat"))
+        )
+
+    def reply(self, body: Json) -> Reply | None:
+        message = dig(body, "output", "message")
+        if not isinstance(message, dict):
+            return None
+        complete = body.get("stopReason") in ("end_turn", "stop_sequence")
+        return Reply(self.text(message), any(self.calls(message)), complete)
+
+    def streamed(self, events: list[Json]) -> Reply:
+        return Reply(
+            "".join(dig(event, "contentBlockDelta", "delta", "text") or "" for event in events),
+            any(dig(event, "messageStop", "stopReason") == "tool_use" for event in events),
+        )
+
+    def usage(self, body: Json) -> Json | None:
+        return super().usage(body.get("metadata") or body)
+
+    def input_tokens(self, usage: Json) -> int | None:
+        keys = ("inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens")
+        return sum(usage.get(key) or 0 for key in keys) or None

@@ -1,0 +1,159 @@
+"""Gemini's generateContent. Its keys come in camel case, snake case, or a mix of the two."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+from bytebudget._core import Layout
+from bytebudget.formats.base import SPACED, Format, Reply, Role, bare_base64, without_inner
+from bytebudget.formats.draft import Draft, Json, Path, dig, without
+from bytebudget.formats.media import Media, kind_of
+
+
+@cache
+def _spellings(*names: str) -> tuple[str, ...]:
+    return (*names, *(re.sub("[A-Z]", r"_\g<0>", name).lower() for name in names))
+
+
+def _key(mapping: Json, name: str) -> str:
+    """`name` as `mapping` spells it."""
+    snake = _spellings(name)[1]
+    return snake if snake in mapping else name
+
+
+def _get(mapping: Json | None, name: str) -> Any:
+    return mapping.get(_key(mapping, name)) if mapping else None
+
+
+class Gemini(Format):
+    name = "gemini"
+    route = re.compile(r"/(?P<model>[^/]+):(generateContent|streamGenerateContent)$")
+    dialect = SPACED
+    history_key = "contents"
+    content_key = "parts"
+    usage_key = "usageMetadata"
+    system_keys = _spellings("systemInstruction")
+    routing_keys = ("labels",)
+    text_type = None
+    layout = Layout(
+        nests=["parts", *_spellings("functionResponse")],
+        media_keys=_spellings("inlineData", "fileData"),
+        opaque_keys=_spellings("thoughtSignature"),
+    )
+
+    def recognises(self, request: Json) -> bool:
+        return "contents" in request
+
+    def is_partial(self, request: Json) -> bool:
+        return bool(_get(request, "cachedContent"))
+
+    def role(self, message: Json) -> Role:
+        if message.get("role") == "model":
+            return "model"
+        return "tool" if any(self.answers(message)) else "user"
+
+    def calls(self, message: Json) -> Iterable[tuple[object, Json]]:
+        calls = filter(None, (_get(part, "functionCall") for part in self.parts(message)))
+        return [(call.get("id"), call) for call in calls]
+
+    def answers(self, message: Json) -> Iterable[tuple[object, bool]]:
+        responses = filter(None, (_get(part, "functionResponse") for part in self.parts(message)))
+        return [(response.get("id"), True) for response in responses]
+
+    def results(self, message: Json) -> Iterator[tuple[Path, Any]]:
+        for index, part in enumerate(self.parts(message)):
+            if response := dig(_get(part, "functionResponse"), "response"):
+                yield ("parts", index, _key(part, "functionResponse"), "response"), response
+
+    def set_result(self, draft: Draft, path: Path, text: str) -> None:
+        # A computer-use response is refused without its URL.
+        kept = {key: value for key, value in draft.at(path).items() if key == "url"}
+        draft.set(path, {**kept, "output": text})
+
+    def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
+        blob = _get(part, "inlineData") or _get(part, "fileData") or {}
+        label = _get(blob, "mimeType")
+        name = _get(blob, "displayName") or _get(blob, "fileUri")
+        media = Media(path, part, size, kind_of(label), blob.get("data"), label, name)
+        media.removable = not _get(part, "thoughtSignature")
+        # A file URI is the provider's own to read, often with its credentials.
+        media.repairable = media.removable and media.data is not None
+        return [media]
+
+    def is_signed(self, message: Json) -> bool:
+        return any(_get(part, "thoughtSignature") for part in self.parts(message))
+
+    def replace_media(self, draft: Draft, media: Media, text: str) -> None:
+        if not _in_response(media):
+            super().replace_media(draft, media, text)
+            return
+        self.annotate(draft, media, text)
+        holder = draft.at(media.path[:-2])
+        del draft.at(media.path[:-1])[media.path[-1]]
+        if not holder["parts"]:
+            del holder["parts"]
+        if media.name:
+            holder["response"] = _without_references(holder["response"], media.name)
+
+    def annotate(self, draft: Draft, media: Media, text: str) -> None:
+        if not _in_response(media):
+            super().annotate(draft, media, text)
+            return
+        holder = draft.at(media.path[:-2])  # its parts take media only
+        response = holder.get("response") or {}
+        holder["response"] = {**response, "bytebudget": [text, *response.get("bytebudget", ())]}
+
+    def set_image(self, draft: Draft, media: Media, data: str | bytes, media_type: str) -> None:
+        blob = draft.at((*media.path, _key(media.part, "inlineData")))
+        blob.update({_key(blob, "mimeType"): media_type, "data": bare_base64(data)})
+
+    def for_summary(self, request: Json, cap: int | None) -> Json:
+        key = _key(request, "generationConfig")
+        config = without(request.get(key) or {}, *_spellings("stopSequences", "candidateCount"))
+        if cap:  # thoughts count against the cap
+            budget = _get(_get(config, "thinkingConfig"), "thinkingBudget") or 0
+            config[_key(config, "maxOutputTokens")] = cap + max(0, budget)
+        return {**request, key: config}
+
+    def text_only(self, request: Json) -> Json:
+        shaping = ("responseMimeType", "responseSchema", "responseJsonSchema", "responseModalities")
+        request = without_inner(request, _key(request, "generationConfig"), *_spellings(*shaping))
+        return without(request, "tools", *_spellings("toolConfig"))
+
+    def is_constrained(self, request: Json) -> bool:
+        calling = _get(_get(request, "toolConfig"), "functionCallingConfig")
+        own = _spellings("functionDeclarations", "computerUse")
+        return (
+            _get(calling, "mode") == "ANY"
+            or _get(_get(request, "generationConfig"), "responseMimeType")
+            not in (None, "text/plain")
+            or any(without(tool, *own) for tool in request.get("tools") or ())
+        )
+
+    def reply(self, body: Json) -> Reply | None:
+        if "candidates" not in body:
+            return None
+        content = dig(body, "candidates", 0, "content") or {}
+        complete = dig(body, "candidates", 0, "finishReason") in (None, "STOP")
+        return Reply(self.text(content), any(self.calls(content)), complete)
+
+    def streamed(self, events: list[Json]) -> Reply:
+        pieces = list(filter(None, map(self.reply, events)))
+        return Reply("".join(p.text for p in pieces), any(p.calls_tool for p in pieces))
+
+    def input_tokens(self, usage: Json) -> int | None:
+        return usage.get("promptTokenCount")
+
+
+def _in_response(media: Media) -> bool:
+    return len(media.path) > 3
+
+
+def _without_references(value: Any, name: str) -> Any:
+    """A response may point at its media by name, and is refused if that is gone."""
+    if value == {"$ref": name}:
+        return name
+    if isinstance(value, dict):
+        return {key: _without_references(item, name) for key, item in value.items()}
+    return [_without_references(item, name) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,201 @@
+"""OpenAI Responses, where the history is a list of items and not all of them are messages."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from bytebudget._core import Layout
+from bytebudget.formats.base import Reply, Role, strings_in, without_inner
+from bytebudget.formats.draft import Draft, Json, Path, dig, without
+from bytebudget.formats.media import Media
+from bytebudget.formats.openai_chat import OpenAI, file_media
+
+STAND_IN = (
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAACAAAAAgAQAAAABbAUdZAAAA"
+    "D0lEQVR42mP4DwQMg5cAANrpf4Em8vpjAAAAAElFTkSuQmCC"
+)
+"""A white square of 32 px, for where only an image may be."""
+
+_SETTINGS_ITEMS = ("configuration_update", "additional_tools")
+_OUTPUTS_OF_THE_SERVER = ("program_output", "clock_call_output")
+_CLIENT_TOOLS = ("function", "custom", "namespace", "local_shell", "shell", "apply_patch")
+
+
+class OpenAIResponses(OpenAI):
+    name = "openai-responses"
+    route = re.compile(r"/responses$")
+    history_key = "input"
+    system_keys = ("instructions", "prompt")
+    text_type = "input_text"
+    layout = Layout(
+        nests=["content", "output", "outputs"],
+        media_types=[
+            *("input_image", "input_file", "input_audio", "computer_screenshot"),
+            *("image", "image_generation_call", "video_read_call_output"),
+        ],
+        marker_keys=OpenAI.marker_keys,
+        text_types=["input_text", "output_text"],
+        opaque_keys=["encrypted_content", "fingerprint", "id"],
+    )
+
+    def recognises(self, request: Json) -> bool:
+        return "input" in request
+
+    def messages(self, request: Json) -> list[Json]:
+        items = request.get("input") or []
+        return [self.user_message(items)] if isinstance(items, str) else items
+
+    def is_partial(self, request: Json) -> bool:
+        return bool(request.get("previous_response_id") or request.get("conversation")) or any(
+            "role" not in item
+            and item.get("type") in (None, "item_reference", "compaction_trigger")
+            for item in self.messages(request)
+        )
+
+    def role(self, message: Json) -> Role:
+        tag = message.get("type") or ""
+        if tag in _SETTINGS_ITEMS:
+            return "system"
+        if "role" in message:
+            return super().role(message)
+        by_server = tag in _OUTPUTS_OF_THE_SERVER or message.get("execution") == "server"
+        is_output = tag.endswith(("_output", "_approval_response"))
+        return "tool" if is_output and not by_server else "model"
+
+    def texts(self, message: Json) -> Iterator[tuple[Path, str]]:
+        return super().texts(message) if "role" in message else iter(())
+
+    def calls(self, message: Json) -> Iterable[tuple[object, Json]]:
+        tag = message.get("type") or ""
+        if tag == "mcp_approval_request":
+            return [(message.get("id"), message)]
+        is_call = message.get("call_id") and not tag.endswith("_output")
+        return [(message["call_id"], message)] if is_call else []
+
+    def answers(self, message: Json) -> Iterable[tuple[object, bool]]:
+        if (message.get("type") or "").endswith(("_output", "_approval_response")):
+            keys = ("call_id", "approval_request_id", "id")
+            return [(next(filter(None, map(message.get, keys)), None), True)]
+        return []
+
+    def results(self, message: Json) -> Iterator[tuple[Path, Any]]:
+        if self.role(message) != "tool":
+            return
+        output = message.get("output")
+        yield from strings_in(output, ("output",))
+        if message["type"] == "shell_call_output":
+            for index, run in enumerate(output or ()):
+                yield from (
+                    (("output", index, k), run[k]) for k in ("stdout", "stderr") if k in run
+                )
+
+    def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
+        tag = part["type"]
+        if tag == "input_file":
+            return [file_media(path, part, size, part)]
+        media = Media(path, part, size, "image", name=part.get("file_id"))
+        if tag in ("input_image", "computer_screenshot"):
+            media.detail = part.get("detail")
+            media.stand_in = tag == "computer_screenshot"
+            return [media.at(part.get("image_url"))]
+        media.repairable = False
+        if tag == "input_audio":
+            media.kind, media.data = "audio", dig(part, "input_audio", "data")
+        elif tag == "image_generation_call":
+            media.data = part.get("result")
+            if not media.data:
+                return []
+        elif tag == "video_read_call_output":
+            if not isinstance(part.get("output"), dict):
+                return []
+            # What the server read has to go back as it came.
+            media.kind, media.removable = "video", part.get("execution") != "server"
+        return [media.at(part.get("audio_url") or part.get("url"))]
+
+    def is_signed(self, message: Json) -> bool:
+        return bool(message.get("encrypted_content"))
+
+    def replace_media(self, draft: Draft, media: Media, text: str) -> None:
+        match media.part["type"]:
+            case "computer_screenshot":
+                self.set_image(draft, media, STAND_IN, "image/png")
+                self.annotate(draft, media, text)
+            case "image_generation_call":
+                draft.set((*media.path, "result"), None)
+                draft.insert_after(media.path, {"role": "assistant", "content": text})
+            case "video_read_call_output":
+                draft.set((*media.path, "output"), text)
+            case "image":
+                draft.set(media.path, {"type": "logs", "logs": text})
+            case _:
+                super().replace_media(draft, media, text)
+
+    def annotate(self, draft: Draft, media: Media, text: str) -> None:
+        if media.stand_in:  # its output has no room for text
+            draft.insert_after(media.path[:1], self.user_message(text))
+        else:
+            super().annotate(draft, media, text)
+
+    def set_image(self, draft: Draft, media: Media, data: str | bytes, media_type: str) -> None:
+        draft.set(media.path, {**without(media.part, "file_id"), "image_url": data})
+
+    def remove_call(self, draft: Draft, media: Media, text: str) -> None:
+        index = media.path[0]
+        items, call_id = draft.messages, draft.messages[index].get("call_id")
+        earlier = range(index - 1, -1, -1)
+        call = next((i for i in earlier if items[i].get("call_id") == call_id), None)
+        if call is None:  # the server holds the call, and is owed its output
+            self.replace_media(draft, media, text)
+            return
+        items[index], items[call] = self.user_message(text), {}
+        if not self._reply_goes_on(items, call):
+            while call and (not items[call - 1] or items[call - 1].get("type") == "reasoning"):
+                call -= 1
+                items[call] = {}
+
+    def _reply_goes_on(self, items: list[Json], index: int) -> bool:
+        """Whether a later item of the same reply still needs the reasoning before `index`."""
+        later = next(items[i] for i in range(index, len(items)) if items[i])
+        return self.role(later) == "model" and later.get("type") != "reasoning"
+
+    def tidy(self, draft: Draft) -> list[Json]:
+        return [item for item in draft.messages if item]
+
+    def for_summary(self, request: Json, cap: int | None) -> Json:
+        request = without(request, "stream", "stream_options", "background", "background_options")
+        return {**request, "max_output_tokens": cap} if cap else request
+
+    def text_only(self, request: Json) -> Json:
+        request = without_inner(without(request, "tool_choice"), "text", "format")
+        return {**request, "tool_choice": "none"} if request.get("tools") else request
+
+    def is_constrained(self, request: Json) -> bool:
+        choice = request.get("tool_choice")
+        tools = [tool.get("type") or "" for tool in request.get("tools") or ()]
+        hosted = any(tag not in _CLIENT_TOOLS and not tag.startswith("computer") for tag in tools)
+        return (
+            choice not in (None, "auto", "none")
+            or dig(request, "text", "format", "type") not in (None, "text")
+            or (hosted and choice != "none")
+        )
+
+    def reply(self, body: Json) -> Reply | None:
+        items = body.get("output")
+        if not isinstance(items, list):
+            return None
+        said = [item for item in items if "role" in item]
+        refused = any(part.get("type") == "refusal" for item in said for part in self.parts(item))
+        return Reply(
+            "\n".join(map(self.text, said)),
+            bool(items) and any(self.calls(items[-1])),
+            body.get("status") in (None, "completed") and not refused,
+        )
+
+    def streamed(self, events: list[Json]) -> Reply:
+        return self.reply(dig(events, -1, "response") or {}) or Reply("", False, complete=False)
+
+    def usage(self, body: Json) -> Json | None:
+        return super().usage(body.get("response") or body)
+
+    def input_tokens(self, usage: Json) -> int | None:
+        return usage.get("input_tokens")

@@ -1,0 +1,1 @@
+"""The pipeline, its two drivers, and the public `Guard`."""

@@ -1,0 +1,131 @@
+"""Summaries that run after the reply: bounded in number and time, and never holding up exit."""
+
+import asyncio
+import contextvars
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+
+from bytebudget.guard.flow import Flow, Transport, adrive, drive
+
+MOST_AT_ONCE = 16
+"""In one process. A summary that finds no room is tried again on the conversation's next call."""
+
+
+@dataclass(frozen=True)
+class Job:
+    key: bytes
+    """Jobs with one key do the same work."""
+    flow: Flow[str | None]
+    """Returns what went wrong, if anything did."""
+    timeout: float
+    warn: Callable[[str], None]
+
+
+class _Slots:
+    def __init__(self) -> None:
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self.lock = threading.RLock()
+        self.deadlines: dict[Future[None], tuple[bytes, float]] = {}
+        self.tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+
+    def take(self, job: Job) -> Future[None] | None:
+        """A thread that is past its deadline keeps its slot, but no longer stands in the way."""
+        with self.lock:
+            now, held = time.monotonic(), self.deadlines.values()
+            if len(held) >= MOST_AT_ONCE or any(k == job.key and now < end for k, end in held):
+                return None
+            over: Future[None] = Future()
+            self.deadlines[over] = job.key, now + job.timeout
+            return over
+
+    def release(self, over: Future[None]) -> None:
+        with self.lock:
+            self.deadlines.pop(over, None)
+
+
+_slots = _Slots()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_slots.start_afresh)
+
+
+class Background:
+    """One guard's jobs."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._running: set[Future[None]] = set()
+
+    def _start(self, job: Job) -> tuple[Future[None], Callable[[str | None], None]] | None:
+        """A slot, and the function that ends the job. Only the first end counts."""
+        if self.closed or not (over := _slots.take(job)):
+            return None
+        self._running.add(over)
+        first = threading.Lock()
+
+        def end(problem: str | None) -> None:
+            if first.acquire(blocking=False):
+                if problem:
+                    job.warn(problem)
+                self._running.discard(over)
+                over.set_result(None)
+
+        return over, end
+
+    def in_thread(self, job: Job, transport: Transport) -> None:
+        if not (started := self._start(job)):
+            return
+        over, end = started
+        timer = threading.Timer(job.timeout, end, ["timed out"])
+
+        def run() -> None:
+            problem: str | None = "an internal error"
+            try:
+                timer.start()
+                problem = drive(job.flow, transport)
+            finally:
+                timer.cancel()
+                _slots.release(over)
+                end(problem)
+
+        context = contextvars.copy_context()
+        try:
+            threading.Thread(None, context.run, "bytebudget-summary", [run], daemon=True).start()
+        except RuntimeError:
+            _slots.release(over)
+            end("no thread could be started")
+
+    def in_task(self, job: Job, transport: Transport) -> None:
+        loop = asyncio.get_running_loop()
+        if not (started := self._start(job)):
+            return
+        over, end = started
+
+        async def run() -> None:
+            try:
+                async with asyncio.timeout(job.timeout):
+                    problem = await adrive(job.flow, transport)
+            except TimeoutError:
+                problem = "timed out"
+            _slots.release(over)
+            end(problem)
+
+        def clean_up(task: asyncio.Task[None]) -> None:
+            _slots.tasks.discard(task)
+            _slots.release(over)
+            end(None if task.cancelled() else "an internal error")
+
+        task = loop.create_task(run(), name="bytebudget-summary")
+        _slots.tasks.add(task)
+        task.add_done_callback(clean_up)
+
+    def wait(self) -> None:
+        """Until each job is over, or past its deadline."""
+        for over in list(self._running):
+            if held := _slots.deadlines.get(over):
+                wait([over], max(0, held[1] - time.monotonic()) + 1)

@@ -1,0 +1,256 @@
+"""Compaction: whether this call needs it, and the requests that get its summary."""
+
+from dataclasses import dataclass
+from math import inf
+
+from msgspec.structs import replace
+
+from bytebudget import _core
+from bytebudget.cache.breakpoints import carry_marker
+from bytebudget.events import Event
+from bytebudget.guard.call import Call
+from bytebudget.guard.flow import Flow
+from bytebudget.guard.records import Recent
+from bytebudget.guard.recovery import MOST_SENDS, Recovery
+from bytebudget.guard.shaping import Extremes, Shaped
+from bytebudget.guard.summaries import (
+    ask,
+    ask_in_pieces,
+    describe,
+    for_model,
+    is_about_form,
+    with_output_cap,
+)
+from bytebudget.history import compact
+from bytebudget.history.compact import Trigger
+from bytebudget.history.model import History
+from bytebudget.history.transcript import transcript
+from bytebudget.history.weight import Weight
+from bytebudget.limits.settings import Settings, show_size
+
+_STEPS_BACK = 3
+
+
+@dataclass(frozen=True)
+class Cause:
+    reason: str
+    trigger: Trigger | None = None
+    futile: bool = False
+    """Whether the next summary would be due too soon after this one."""
+
+
+MANUAL = Cause("manual")
+
+
+def cause_of(call: Call, shaped: Shaped) -> Cause | None:
+    """The trigger that this request has passed, if any."""
+    settings, view, sent = call.settings, shaped.view, shaped.sent
+    by_bytes, by_tokens = compact.byte_trigger(settings), compact.token_trigger(settings)
+    if by_bytes is None and settings.limit and sent.bytes > settings.limit:
+        by_bytes = Trigger(settings.limit, "limit")
+    if not by_tokens and (not by_bytes or (view.bytes < by_bytes.figure and not shaped.media)):
+        return None
+    shed = shaped.media.plan.causes if shaped.media else {}
+    sizes = list(view.sizes)
+    for media, growth in shaped.media.growth.items() if shaped.media else ():
+        sizes[media.path[0]] += growth
+
+    passed: dict[str, tuple[Trigger, list[int], int]] = {}
+    if by_bytes and (sent.bytes >= by_bytes.figure or "limit" in shed):
+        passed["payload"] = by_bytes, sizes, view.frame.bytes
+    if by_tokens and ((tokens := call.tokens(sent)) >= by_tokens.figure or "window" in shed):
+        checked = settings.mid_loop_tokens or view.roles[-1:] != ["tool"]
+        if checked or tokens > (settings.window or 0):
+            passed["tokens"] = by_tokens, view.tokens, view.frame.tokens
+    if not passed or not view.starts or view.is_partial:
+        return None
+    futile = all(
+        compact.is_futile(view, loads, fixed, trigger.figure, settings.growth_window)
+        for trigger, loads, fixed in passed.values()
+    )
+    reason = "both" if len(passed) == 2 else next(iter(passed))
+    return Cause(reason, next(iter(passed.values()))[0], futile)
+
+
+def is_due(call: Call, shaped: Shaped, cause: Cause) -> Flow[bool]:
+    """Whether to summarise now, or to let offload serve."""
+    view, settings = shaped.view, call.settings
+    cap = Weight.cap(settings.limit, settings.window)
+    whole = range(len(view.messages))
+    # Text that crowds out the newest image is not offload serving.
+    crowded = shaped.media and shaped.media.plan.newest_harmed
+    crowded = crowded and view.text_weight(whole).share_of(cap) > settings.min_fill
+    serves = call.fits(shaped.sent) and not crowded
+    least = view.fixed_weight(view.lead) + view.text_weight(whole[view.starts[-1] :])
+    if (serves and cause.futile) or least.share_of(cap) >= 1:
+        return False
+    recent: Recent | None = yield from call.on_store(call.records.recent_attempt)
+    if recent and recent.missed:
+        call.warn(
+            "checkpoint_missed",
+            "This conversation was summarised a few steps ago, but that checkpoint does not fit "
+            "it now. Is the history trimmed or edited between calls, does the system prompt "
+            "change, or do several workers run without a shared store?",
+        )
+    no_room = least.share_of(cap) >= settings.trigger_ratio
+    return not (recent and (serves or recent.failed or recent.missed or no_room))
+
+
+class Compaction:
+    """One try at a checkpoint. Each request that fails gives way to a costlier, surer one."""
+
+    def __init__(self, call: Call, recovery: Recovery, cause: Cause, sent_under: Settings) -> None:
+        self.call, self.recovery, self.cause = call, recovery, cause
+        self.sent_under = sent_under
+        """The settings that the previous call had."""
+        self.second_try = False
+        self.capped = True
+        self.cache_lost = bool(call.settings.summary_model or call.context.summarize)
+
+    def run(self, before: Shaped) -> Flow[Shaped]:
+        """The request after the summary, or as it was if there is none."""
+        call, history = self.call, self.call.history
+        cuts = self._cuts()
+        if not cuts:
+            return before
+        model = call.settings.summary_model
+        if model and model != history.frame.model:
+            call.warn(
+                "summary_model", "summary_model is another model: its call will miss the cache."
+            )
+        cut, summary = yield from self._summarise(cuts)
+        call.records.note_attempt(failed=summary is None)
+        if summary is None:
+            return (yield from call.work(call.shape))  # its refusals may have changed the limits
+        made = compact.checkpoint(history, cut, summary, call.settings)
+        earlier = before if self.cause is MANUAL else self._prefix(history.starts[-1])
+        made = replace(made, offloaded=earlier.offloaded_after(cut))
+        call.records.checkpoint = yield from call.on_store(lambda: call.records.add(made))
+        after: Shaped = yield from call.work(call.shape)
+        after.events = [event for event in after.events if event.kind != "checkpoint"]
+        call.emit(self._event(before, after, made.cut))
+        return after
+
+    def _cuts(self) -> list[int]:
+        """Where the new history may resume: at the newest step, or a little before it."""
+        call, history = self.call, self.call.history
+        starts, done = history.starts, call.records.checkpoint
+        if self.cause is not MANUAL and history.roles[-1] == "model":
+            starts = starts[:-1]  # a prefill is no step
+        earliest = history.lead + (done.cut if done else 0)
+        cuts = [start for start in starts[::-1][:_STEPS_BACK] if start > earliest]
+        window = call.settings.window
+        return cuts[:1] + [c for c in cuts[1:] if window and sum(history.tokens[c:]) < window / 2]
+
+    def _summarise(self, cuts: list[int]) -> Flow[tuple[int, str | None]]:
+        call, problem = self.call, "refused each time"
+        for _ in range(MOST_SENDS):
+            cut, prefix, request = yield from call.work(lambda: self._choose(cuts))
+            settings = call.settings
+            try:
+                if request is None:
+                    self.cache_lost = True
+                    text = yield from call.work(lambda: transcript(prefix.view))  # noqa: B023
+                    words = compact.instruction(settings)
+                    model = settings.summary_model
+                    reply = yield from ask_in_pieces(call, text, words, model, self.capped)
+                else:
+                    reply = yield from ask(call, request)
+            except Exception as error:
+                if (yield from call.work(lambda: self.recovery.learn(error))):  # noqa: F821
+                    continue
+                problem = describe(error)
+                if self.second_try or not is_about_form(error):
+                    if self.cause is MANUAL:
+                        raise
+                    break
+                self.capped = False
+            else:
+                flaw = compact.flaw(reply, sum(prefix.view.sizes[prefix.view.lead :]))
+                if reply and not flaw:
+                    return cut, reply.text
+                problem = f"the reply was {flaw}"
+                if self.second_try:
+                    break
+            self.second_try = True
+        call.warn("summary_failed", f"No summary could be had ({problem}).")
+        return cuts[0], None
+
+    def _prefix(self, cut: int, extremes: Extremes | None = None) -> Shaped:
+        """The history before `cut`, as it was sent."""
+        call, history, under = self.call, self.call.history, self.sent_under
+        # With no record that it came through here, it went whole if it went at all.
+        reserve = under.reserve if self._was_sent(cut) else 0
+        settings = replace(call.settings, limit=under.limit, window=under.window, reserve=reserve)
+        return call.shape(history.with_messages(history.messages[:cut]), settings, extremes)
+
+    def _was_sent(self, cut: int) -> bool:
+        given = cut - self.call.history.lead
+        return any(trace.given == given for trace in self.call.records.traces)
+
+    def _choose(self, cuts: list[int]) -> tuple[int, Shaped, History | None]:
+        """The cut, the history before it, and its request; None if only pieces will do."""
+        call = self.call
+        for cut in cuts:
+            prefix = self._prefix(cut)
+            if request := self._request(prefix.sent, cut):
+                if self._is_light_enough(prefix, request, cut):
+                    return cut, prefix, request
+                break
+        prefix = self._prefix(cuts[0], Extremes(no_media=True))
+        request = self._request(prefix.sent, cuts[0])
+        most = min(call.settings.limit or inf, self.recovery.refused_bytes - 1)
+        if request is None or request.bytes > most:
+            return cuts[0], prefix, None
+        if prefix.media and prefix.media.plan.out:
+            self.cache_lost = True
+            message = compact.WITHOUT_IMAGES.format(show_size(prefix.view.bytes))
+            call.warn("summary_without_images", message)
+        return cuts[0], prefix, request
+
+    def _is_light_enough(self, prefix: Shaped, request: History, cut: int) -> bool:
+        if not self._was_sent(cut):
+            if prefix.media and "limit" in prefix.media.plan.causes:
+                return False
+        elif (lesson := self.recovery.lessons.get("limit")) and not lesson.stated:
+            return request.bytes < self.recovery.refused_bytes  # the guess may be far too low
+        return prefix.sent.bytes < compact.image_ceiling(self.call.settings)
+
+    def _request(self, prefix: History, cut: int) -> History | None:
+        """`prefix` with the instruction, if the window leaves room for the answer."""
+        call, settings, format = self.call, self.call.settings, prefix.format
+        words = compact.instruction(settings)
+        tokens = call.tokens(prefix) + _core.tokens(words) + 10 if settings.window else 0
+        if tokens + 2 * compact.summary_words(settings) > 0.98 * (settings.window or inf):
+            return None
+        prefix = carry_marker(call.history, cut, prefix)
+        request = prefix.with_messages(format.append_user(prefix.messages, words))
+        if self.second_try or format.is_constrained(request.frame.request):
+            self.cache_lost = True
+            if (plain := format.text_only(request.request)) is None:
+                return None
+            request = request.with_request(plain)
+        request = for_model(request, settings.summary_model)
+        return with_output_cap(call, request, tokens, self.capped)
+
+    def _event(self, before: Shaped, after: Shaped, count: int) -> Event:
+        call, trigger = self.call, self.cause.trigger
+        source = trigger.source if trigger else None
+        if source in ("limit", "window") and getattr(call.settings, source) != getattr(
+            call.configured, source
+        ):
+            source = f"learned {source}"
+        sizes = f"{show_size(before.view.bytes)} to {show_size(after.sent.bytes)}"
+        return Event(
+            "compact",
+            self.cause.reason,
+            f"Summarised {count} messages ({self.cause.reason}; {sizes}).",
+            count=count,
+            bytes_before=before.view.bytes,
+            bytes_after=after.sent.bytes,
+            tokens_before=call.tokens(before.view),
+            tokens_after=call.tokens(after.sent),
+            trigger=trigger.figure if trigger else None,
+            source=source,
+            cache_lost=self.cache_lost,
+        )

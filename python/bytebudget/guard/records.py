@@ -1,0 +1,189 @@
+"""What the store knows that bears on one call, read in one round trip.
+
+Every key is a hash of the namespace and of content, so no conversation needs an id. The records'
+layouts are part of the stored format: a change that old records cannot be read under needs a new
+`VERSION` and a migration.
+"""
+
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from bytebudget import _core
+from bytebudget.history.checkpoints import Checkpoint, first_unique
+from bytebudget.history.compact import QUIET_STEPS
+from bytebudget.history.model import History
+from bytebudget.limits.learned import Learned, Lesson
+from bytebudget.store import Kind, Store
+
+VERSION = 1
+_TRACES = 4
+
+T = TypeVar("T")
+
+
+class Quirks(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What refusals have shown about one conversation. Each call hands it to the next."""
+
+    window: int | None = None
+    unsigned: int = 0
+    """Thinking is left out of this many messages after the system prompt."""
+    refused: tuple[str, ...] = ()
+    """The content ids of images that the provider would not take."""
+
+
+NO_QUIRKS = Quirks()
+
+
+class Trace(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A request that was accepted."""
+
+    given: int
+    sent: int
+    """How many messages after the system prompt the caller gave, and how many were sent."""
+    digest: bytes
+    """Of those sent."""
+    bytes: int
+    fixed: int
+    """The estimated tokens of the system prompt and the tools."""
+    tokens: int | None
+    """As the provider counted them."""
+    quirks: Quirks = NO_QUIRKS
+
+    def opens(self, sent: History) -> bool:
+        return self.digest == _digest(sent, self.sent)
+
+
+class Peak(msgspec.Struct, frozen=True):
+    """The most that an endpoint has accepted."""
+
+    bytes: int = 0
+    tokens: int = 0
+    images: int = 0
+
+
+class Attempt(msgspec.Struct, frozen=True):
+    """A conversation's try at a summary."""
+
+    length: int
+    chain: bytes
+    prompt: bytes
+    failed: bool
+
+
+class Recent(NamedTuple):
+    failed: bool
+    missed: bool
+    """Whether it made a checkpoint that this call does not find."""
+
+
+class Records:
+    def __init__(self, store: Store, history: History, seed: bytes, rolling: bool) -> None:
+        self._store, self._history, self._seed = store, history, seed
+        self._lead = lead = history.lead
+        self.chain = chain = _core.chain(seed, history.digests[lead:])
+        self.scope = scope = seed + history.frame.model.encode(errors="replace")[:256]
+        self.prompt = _core.digest(history.system + b"/" + history.frame.tools)
+        cuts = sorted(history.starts + history.questions[1:-1]) if rolling else history.starts
+        self._unique = first_unique(history) if cuts else 0
+        self._checkpoint_keys = list(map(self._checkpoint_key, reversed(cuts)))
+        ends = history.ends[: -_TRACES - 1 : -1]
+        self._trace_keys = [Kind.TRACE + chain[end - lead] + scope[32:] for end in ends]
+
+        self.checkpoint: Checkpoint | None = None
+        self.traces: list[Trace] = []
+        """Of this conversation's last calls, newest first."""
+        self.lessons: dict[str, Lesson] = {}
+        self.peak = Peak()
+
+    def _checkpoint_key(self, cut: int) -> bytes:
+        key = Kind.CHECKPOINT + self.chain[cut - self._lead]
+        return key if cut > self._unique else key + self.prompt
+
+    def load(self) -> None:
+        limits, peak = Kind.LIMIT + self.scope, Kind.TRACE + self.scope
+        found = self._store.get([limits, peak, *self._trace_keys, *self._checkpoint_keys])
+        if not found:
+            return
+        if learned := _decode(found.pop(limits, None), Learned):
+            self.lessons = learned.current()
+        self.peak = _decode(found.pop(peak, None), Peak) or self.peak
+        self.traces = [t for key in self._trace_keys if (t := _decode(found.pop(key, None), Trace))]
+        if found:
+            stored = (_decode(found.get(key), Checkpoint) for key in self._checkpoint_keys)
+            self.checkpoint = next(filter(None, stored), None)
+
+    def tokens(self, sent: History) -> tuple[int, bool]:
+        """The input tokens of `sent`, and whether a reported count anchors that figure."""
+        for trace in self.traces:
+            if trace.tokens and trace.opens(sent):
+                rest = sum(sent.tokens[sent.lead + trace.sent :])
+                return max(0, trace.tokens + _fixed_tokens(sent) - trace.fixed) + rest, True
+        return sent.total_tokens, False
+
+    def add(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Store `checkpoint` and return it, or the one that another caller stored first."""
+        key = self._checkpoint_key(self._lead + checkpoint.cut)
+        return _decode(self._store.add(key, _encode(checkpoint)), Checkpoint) or checkpoint
+
+    def note_accepted(self, sent: History, tokens: int | None, quirks: Quirks) -> None:
+        count = len(sent.messages) - sent.lead
+        given, digest, fixed = len(self.chain) - 1, _digest(sent, count), _fixed_tokens(sent)
+        trace = Trace(given, count, digest, sent.bytes, fixed, tokens, quirks)
+        self._store.put(self._trace_keys[0], _encode(trace))
+        old = self.peak
+        peak = Peak(
+            max(old.bytes, sent.bytes),
+            max(old.tokens, tokens or 0),
+            max(old.images, len(sent.images)),
+        )
+        if peak != old:
+            self._store.put(Kind.TRACE + self.scope, _encode(peak))
+
+    def note_lessons(self, host: str, lessons: dict[str, Lesson]) -> None:
+        learned = Learned(host, self._history.frame.model, self.lessons | lessons)
+        self._store.put(Kind.LIMIT + self.scope, _encode(learned))
+
+    def note_attempt(self, failed: bool) -> None:
+        attempt = Attempt(len(self.chain) - 1, self.chain[-1], self.prompt, failed)
+        self._store.put(self._step_keys()[-1], _encode(attempt))
+
+    def recent_attempt(self) -> Recent | None:
+        """This conversation's try at a summary within its last few steps, if there was one."""
+        keys = self._step_keys()
+        found = self._store.get(keys)
+        for attempt in filter(None, (_decode(found.get(key), Attempt) for key in reversed(keys))):
+            if self.chain[attempt.length : attempt.length + 1] == [attempt.chain]:
+                since = sum(start - self._lead >= attempt.length for start in self._history.starts)
+                # Steps that repeat look recent for ever; and the very same messages under
+                # another prompt are someone else's.
+                if since > QUIET_STEPS or (since == 0 and attempt.prompt != self.prompt):
+                    continue
+            used = self.checkpoint is not None and self.checkpoint.made_at >= attempt.length
+            return Recent(attempt.failed, missed=not (used or attempt.failed))
+        return None
+
+    def _step_keys(self) -> list[bytes]:
+        """A step is known by its own content, since a caller may trim what came before it."""
+        digests, steps = self._history.digests, list(self._history.steps())[-QUIET_STEPS - 1 :]
+        return [Kind.TRACE + _core.digest([self._seed, *digests[s.start : s.stop]]) for s in steps]
+
+
+def _digest(sent: History, count: int) -> bytes:
+    return _core.digest(b"".join(sent.digests[sent.lead : sent.lead + count]))
+
+
+def _fixed_tokens(sent: History) -> int:
+    return sent.frame.tokens + sum(sent.text_tokens[: sent.lead])
+
+
+_encode = msgspec.json.Encoder().encode
+
+
+def _decode(value: bytes | None, kind: type[T]) -> T | None:
+    if value is None:
+        return None
+    try:
+        return msgspec.json.decode(value, type=kind)
+    except msgspec.DecodeError:
+        return None

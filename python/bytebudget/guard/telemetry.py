@@ -1,0 +1,105 @@
+"""An OpenTelemetry span for each guarded call, once the application has set up tracing."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from bytebudget.formats.base import Format
+from bytebudget.formats.draft import Json
+from bytebudget.guard.call import Call
+from bytebudget.history.model import History
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+_COUNTS = {
+    "input_tokens": "gen_ai.usage.input_tokens",
+    "output_tokens": "gen_ai.usage.output_tokens",
+    "cache_read_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "cache_write_tokens": "gen_ai.usage.cache_write.input_tokens",
+}
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "vertex": "gcp.vertex_ai",
+    "xai": "x_ai",
+}
+_EVENT_FIGURES = (
+    "reason",
+    "count",
+    "bytes_before",
+    "bytes_after",
+    "trigger",
+    "source",
+    "cache_lost",
+)
+
+
+def start_span(call: Call) -> "Span | None":
+    # An application that traces has imported it, and set a provider. Others pay nothing.
+    trace = sys.modules.get("opentelemetry.trace")
+    if trace is None or type(provider := trace.get_tracer_provider()) in (
+        trace.ProxyTracerProvider,
+        trace.NoOpTracerProvider,
+    ):
+        return None
+    model, name = call.history.frame.model, call.provider
+    span: Span = provider.get_tracer("bytebudget").start_span(f"bytebudget {model}".strip())
+    _set(
+        span,
+        {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": name and _PROVIDERS.get(name, name),
+            "gen_ai.request.model": model,
+            "server.address": call.endpoint.host.partition(":")[0] or None,
+            "bytebudget.strategy": call.settings.strategy,
+            "bytebudget.bytes.given": call.history.bytes,
+        },
+    )
+    return span
+
+
+def load_usage_reader() -> None:
+    """Slow the first time, so it is done where that holds up no event loop."""
+    import bytebudget.cache.prices  # noqa: F401
+
+
+def is_reader_missing() -> bool:
+    return "bytebudget.cache.prices" not in sys.modules
+
+
+def end_span(span: "Span", call: Call, sent: History, format: Format, usage: Json | None) -> None:
+    from bytebudget.cache.prices import read_tokens
+
+    counts = read_tokens(usage, format.name, call.endpoint.host, call.provider) if usage else {}
+    _set(
+        span,
+        {
+            "bytebudget.bytes.sent": sent.bytes,
+            "bytebudget.limit": call.settings.limit,
+            "bytebudget.actions": [event.kind for event in call.events],
+            **{name: counts.get(key) for key, name in _COUNTS.items()},
+        },
+    )
+    for event in call.events:
+        figures = {name: getattr(event, name) for name in _EVENT_FIGURES}
+        span.add_event(f"bytebudget.{event.kind}", _given(figures))
+    span.end()
+
+
+def fail_span(span: "Span", call: Call, error: BaseException) -> None:
+    """Only the error's type is kept: its message could quote the conversation."""
+    from opentelemetry.trace import StatusCode
+
+    span.set_attribute("error.type", type(error).__qualname__)
+    span.set_status(StatusCode.ERROR)
+    end_span(span, call, call.last_sent, call.history.format, None)
+
+
+def _set(span: "Span", attributes: dict[str, Any]) -> None:
+    span.set_attributes(_given(attributes))
+
+
+def _given(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}

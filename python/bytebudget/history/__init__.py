@@ -1,0 +1,1 @@
+"""What to do to a history, as functions without I/O."""

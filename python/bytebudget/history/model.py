@@ -1,0 +1,213 @@
+"""A request, read once into the facts that every policy works from."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+from bytebudget import _core
+from bytebudget.formats.base import Dialect, Format, Role
+from bytebudget.formats.draft import Json
+from bytebudget.formats.media import Media
+from bytebudget.history.weight import Weight
+from bytebudget.images.documents import page_count
+from bytebudget.images.header import Header, base64_length, read_header
+from bytebudget.limits.vision import image_tokens, page_tokens
+
+_UNSEEN_IMAGE = (1024, 1024)
+_PLACEHOLDER_BYTES, _PLACEHOLDER_TOKENS = 400, 80
+_BASE64_PER_TOKEN = 500  # of speech at 128 kbit/s; a rough figure that an anchor soon replaces
+
+
+class Frame:
+    """All of a request but its messages."""
+
+    __slots__ = ("bytes", "dialect", "format", "model", "request", "system", "tokens", "tools")
+
+    def __init__(self, request: Json, format: Format, dialect: Dialect, model: str) -> None:
+        self.request = request
+        self.format = format
+        self.dialect = dialect
+        self.model = format.model(request) or model
+        self.bytes = _core.measure(
+            {**request, format.history_key: []},
+            ensure_ascii=dialect.ensure_ascii,
+            separators=dialect.separators,
+        )
+        system = [{"content": request[key]} for key in format.system_keys if request.get(key)]
+        tools = [{"content": request[key]} for key in format.tool_keys if request.get(key)]
+        self.system = self.tools = b""
+        self.tokens = 0
+        if system or tools:
+            survey = _core.survey(system + tools, format.layout, *dialect)
+            self.system = b"".join(survey.digests[: len(system)])
+            self.tools = b"".join(survey.digests[len(system) :])
+            self.tokens = sum(survey.tokens)
+
+
+class History:
+    """Messages in a frame. Never changed: an edit gives a new History.
+
+    A *step* is one model reply with the tool results or user message after it, so each step
+    starts where an earlier call's request ended.
+    """
+
+    def __init__(self, frame: Frame, messages: list[Json]) -> None:
+        self.frame = frame
+        self.format = frame.format
+        self.messages = messages
+        survey = _core.survey(messages, frame.format.layout, *frame.dialect)
+        self.sizes = survey.sizes
+        self.digests = survey.digests
+        self.comma = len(frame.dialect.separators[0])
+        commas = self.comma * max(0, len(messages) - 1)
+        self.marker_bytes = survey.marker_bytes
+        self.bytes = frame.bytes + sum(self.sizes) + commas + self.marker_bytes
+        self._survey = survey
+        # Built on first use. functools.cached_property takes a lock before Python 3.12.
+        self._media: list[Media] | None = None
+        self._roles: list[Role] | None = None
+        self._starts: list[int] | None = None
+        self._tokens: list[int] | None = None
+        self._text_totals: list[list[int]] | None = None
+        self._headers: dict[Media, Header | None] = {}
+
+    @classmethod
+    def of(cls, request: Json, format: Format, dialect: Dialect, model: str = "") -> "History":
+        """Both containers are copied: the caller may append while a stream is still watched."""
+        return cls(Frame(dict(request), format, dialect, model), list(format.messages(request)))
+
+    def with_messages(self, messages: list[Json]) -> "History":
+        return History(self.frame, messages)
+
+    def with_request(self, request: Json) -> "History":
+        return History.of(request, self.format, self.frame.dialect, self.frame.model)
+
+    @property
+    def request(self) -> Json:
+        return {**self.frame.request, self.format.history_key: self.messages}
+
+    @property
+    def is_partial(self) -> bool:
+        return self.format.is_partial(self.frame.request)
+
+    @property
+    def media(self) -> list[Media]:
+        if self._media is None:
+            read = self.format.media
+            self._media = [media for found in self._survey.media for media in read(*found)]
+        return self._media
+
+    @property
+    def images(self) -> list[Media]:
+        return [media for media in self.media if media.kind == "image"]
+
+    def header(self, media: Media) -> Header | None:
+        if media not in self._headers:
+            data = media.data if media.kind == "image" else None
+            self._headers[media] = read_header(data) if data else None
+        return self._headers[media]
+
+    @property
+    def roles(self) -> list[Role]:
+        if self._roles is None:
+            roles = list(map(self.format.role, self.messages))
+            for path, _, _ in self._survey.media:
+                # Where results take only text, agents send a tool's image as the user.
+                if (index := path[0]) and roles[index] == "user" and roles[index - 1] == "tool":
+                    roles[index] = "tool"
+            self._roles = roles
+        return self._roles
+
+    @property
+    def lead(self) -> int:
+        """How many system messages open the history."""
+        for index, role in enumerate(self.roles):
+            if role != "system":
+                return index
+        return len(self.messages)
+
+    @property
+    def system(self) -> bytes:
+        """Changes with the system prompt, wherever the format keeps that."""
+        return b"".join([self.frame.system, *self.digests[: self.lead]])
+
+    @property
+    def starts(self) -> list[int]:
+        """The index at which each step starts."""
+        if self._starts is None:
+            pairs = enumerate(pairwise(self.roles), 1)
+            self._starts = [i for i, (before, role) in pairs if role == "model" != before]
+        return self._starts
+
+    @property
+    def ends(self) -> list[int]:
+        """How many messages each call had, from the first to this one."""
+        return [*self.starts, len(self.messages)]
+
+    def call_of(self, index: int) -> int:
+        """The end of the first call that held the message at `index`."""
+        return self.ends[bisect_right(self.starts, index)]
+
+    def steps(self) -> Iterator[range]:
+        return (range(start, end) for start, end in pairwise(self.ends))
+
+    @property
+    def questions(self) -> list[int]:
+        """The index at which each of the user's turns starts."""
+        pairs = enumerate(pairwise(["system", *self.roles]))
+        return [index for index, (before, role) in pairs if role == "user" != before]
+
+    @property
+    def text_tokens(self) -> list[int]:
+        return self._survey.tokens
+
+    @property
+    def tokens(self) -> list[int]:
+        """Each message's estimated tokens, media included."""
+        if self._tokens is None:
+            tokens = list(self.text_tokens)
+            for media in self.media:
+                tokens[media.path[0]] += self.tokens_of(media)
+            self._tokens = tokens
+        return self._tokens
+
+    @property
+    def total_tokens(self) -> int:
+        return self.frame.tokens + sum(self.tokens)
+
+    def tokens_of(self, media: Media) -> int:
+        if media.text is not None:
+            return _core.tokens(media.text)
+        if media.kind == "image":
+            header = self.header(media)
+            size = (header.width, header.height) if header else _UNSEEN_IMAGE
+            return image_tokens(self.frame.model, *size, media.detail)
+        if media.kind == "document":
+            return (self.pages_of(media) or 1) * page_tokens(self.frame.model)
+        return base64_length(media.data) // _BASE64_PER_TOKEN if media.data else 0
+
+    def pages_of(self, media: Media) -> int:
+        return (page_count(media.data) or 0) if media.kind == "document" and media.data else 0
+
+    def text_weight(self, span: range) -> Weight:
+        """What some messages weigh once their media have given way to placeholders."""
+        if self._text_totals is None:
+            sizes = [size + self.comma for size in self.sizes]
+            tokens = list(self.text_tokens)
+            for media in self.media:
+                gone = media.removable and media.size > _PLACEHOLDER_BYTES
+                sizes[media.path[0]] -= media.size - _PLACEHOLDER_BYTES if gone else 0
+                tokens[media.path[0]] += _PLACEHOLDER_TOKENS if gone else self.tokens_of(media)
+            self._text_totals = [[0, *accumulate(sizes)], [0, *accumulate(tokens)]]
+        return Weight(*(totals[span.stop] - totals[span.start] for totals in self._text_totals))
+
+    def fixed_weight(self, messages: int) -> Weight:
+        """The frame, with the text of so many opening messages."""
+        return self.text_weight(range(messages)) + Weight(self.frame.bytes, self.frame.tokens)
+
+    def weigh(self, text: str) -> Weight:
+        return Weight(self.measure(text), _core.tokens(text))
+
+    def measure(self, value: object) -> int:
+        ensure_ascii, separators = self.frame.dialect
+        return _core.measure(value, ensure_ascii=ensure_ascii, separators=separators)

@@ -1,0 +1,75 @@
+"""What the model is told in place of what was left out. All of it starts with `PREFIX`."""
+
+import re
+
+from bytebudget import _core
+from bytebudget.formats.media import Media
+from bytebudget.images.header import Header
+
+PREFIX = "[bytebudget:"
+TO_SAVE_ROOM = "left out to save room"
+REFUSED = "left out, as the provider would refuse it"
+RESCALED_BYTES = 256
+"""Room for the note beside a rescaled image."""
+
+_MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
+
+
+def is_ours(text: str | None) -> bool:
+    return text is not None and text.startswith(PREFIX)
+
+
+def content_id(media: Media) -> str:
+    return _core.digest(media.data or media.text or media.name or media.part)[:8].hex()
+
+
+def placeholder(media: Media, header: Header | None, why: str, most: int) -> str:
+    """A note of at most `most` bytes that stands for `media`."""
+    facts = f"id {content_id(media)}"
+    if header:
+        facts = f"{header.media_type}, {header.width}x{header.height}, {facts}"
+    elif media.label and _MEDIA_TYPE.fullmatch(media.label):
+        facts = f"{media.label}, {facts}"
+    head = f"{PREFIX} {media.kind} {why} ({facts}"
+    tail = "). To get it back, fetch it again or ask for it by its id.]"
+    room = most - len(head) - len(tail)
+    if room < 0:
+        return f"{PREFIX} {media.kind} left out, id {content_id(media)}]"
+    if media.name and room > 16:
+        name = media.name.encode(errors="replace")[: min(room - 8, 200)].decode(errors="ignore")
+        return f"{head}, from {name}{tail}"
+    return head + tail
+
+
+def rescaled(width: int, height: int, scale: float) -> str:
+    return (
+        f"{PREFIX} this image was scaled by {scale:.4g}, to {width}x{height}. "
+        f"Divide a coordinate in it by {scale:.4g} to get the original's.]"
+    )
+
+
+def shortened(text: str, most: int) -> str:
+    """`text` in at most `most` characters: its start, a count of what was cut, and its end."""
+    if len(text) <= most:
+        return text
+    kept = max(0, most - len(characters_left_out(len(text))))
+    head, tail = text[: kept - kept // 2], text[len(text) - kept // 2 :]
+    return head + characters_left_out(len(text) - kept) + tail
+
+
+def fair_share(lengths: list[int], total: int) -> int:
+    """The longest that each text may be for all to add up to `total`. Short ones stay whole."""
+    for index, length in enumerate(ordered := sorted(lengths)):
+        share = total // (len(ordered) - index)
+        if length > share:
+            return share
+        total -= length
+    return max(lengths, default=0)
+
+
+def characters_left_out(count: int) -> str:
+    return f"\n{PREFIX} {count} characters left out]\n"
+
+
+def messages_left_out(count: int) -> str:
+    return f"{PREFIX} {count} earlier messages were left out to save room, with no summary.]"

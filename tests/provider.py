@@ -1,0 +1,209 @@
+"""A model provider behind a gateway, which refuses what real ones refuse.
+
+Call it with a request, as `Guard.send` does, or `serve` it on loopback for a real client.
+"""
+
+import json
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from tests.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, Invalid, images_in, text_in
+
+SUMMARY = "Goal: fix the checkout. Found: the total is stale. Next: reload."
+NGINX_413 = "<html><head><title>413 Request Entity Too Large</title></head></html>"
+IMAGE_TOKENS = 1000
+
+
+class Refusal(Exception):
+    """An error response, with the attributes that SDKs give theirs."""
+
+    def __init__(self, status_code, body):
+        super().__init__(f"{status_code}: {body}")
+        self.status_code = status_code
+        self.body = body if body.startswith("<") else json.dumps({"error": {"message": body}})
+
+
+@dataclass
+class Received:
+    request: dict
+    body: bytes
+    path: str = ""
+    headers: dict = field(default_factory=dict)
+    status: int = 200
+
+    @property
+    def is_summary(self):
+        last = text_in(self.history[-1])
+        return "[bytebudget: The conversation so far" in last or "[bytebudget: Summarise" in last
+
+    @property
+    def history(self):
+        return next(
+            self.request[key] for key in ("messages", "input", "contents") if key in self.request
+        )
+
+
+def count_tokens(request):
+    return len(text_in(request)) // 4 + IMAGE_TOKENS * len(images_in(request))
+
+
+@dataclass
+class Provider:
+    wire: Any = CHAT
+    limit: int | None = None
+    window: int | None = None
+    max_images: int | None = None
+    rule: Any = None
+    """Given each `Received`. It may raise a Refusal, or return keywords for the reply."""
+    received: list = field(default_factory=list)
+
+    def __call__(self, request):
+        return self.answer(self.wire, Received(request, self.wire.dumps(request)))
+
+    async def acall(self, request):
+        return self(request)
+
+    @property
+    def summaries(self):
+        return [got for got in self.received if got.is_summary]
+
+    @property
+    def calls(self):
+        """The caller's own requests that were accepted."""
+        return [got for got in self.received if got.status == 200 and not got.is_summary]
+
+    @property
+    def refused(self):
+        return [got for got in self.received if got.status != 200]
+
+    def answer(self, wire, got):
+        self.received.append(got)
+        try:
+            tokens = self._check(wire, got)
+            reply = {"text": SUMMARY if got.is_summary else "Done.", "tokens": tokens, "cached": 0}
+            return wire.reply(**reply | ((self.rule(got) if self.rule else None) or {}))
+        except Refusal as refusal:
+            got.status = refusal.status_code
+            raise
+
+    def _check(self, wire, got):
+        if self.limit and len(got.body) > self.limit:
+            raise Refusal(413, NGINX_413)
+        try:
+            wire.check(got.request)
+        except Invalid as invalid:
+            raise Refusal(400, str(invalid)) from None
+        if self.max_images is not None and len(images_in(got.request)) > self.max_images:
+            raise Refusal(
+                400, f"At most {self.max_images} image(s) may be provided in one request."
+            )
+        tokens = count_tokens(got.request)
+        if self.window and tokens > self.window:
+            raise Refusal(400, f"prompt is too long: {tokens} tokens > {self.window} maximum")
+        return tokens
+
+    @contextmanager
+    def serve(self):
+        """Gives the base URL."""
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.provider = self
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+            server.server_close()
+
+    def between_events(self):
+        """Tests replace this to hold a stream open."""
+
+
+_ROUTES = {
+    "/chat/completions": CHAT,
+    "/responses": RESPONSES,
+    "/messages": ANTHROPIC,
+    "enerateContent": GEMINI,
+    "/converse": BEDROCK,
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_POST(self):
+        provider, path = self.server.provider, self.path.partition("?")[0]
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        got = Received(json.loads(body), body, self.path, headers)
+        wire = next((wire for end, wire in _ROUTES.items() if path.endswith(end)), None)
+        if wire is None:
+            provider.received.append(got)
+            self.respond(200, '{"input_tokens": 1}')
+            return
+        try:
+            reply = provider.answer(wire, got)
+        except Refusal as refusal:
+            if refusal.status_code:
+                self.respond(refusal.status_code, refusal.body)
+            self.close_connection = not refusal.status_code  # status 0 hangs up
+            return
+        if got.request.get("stream") or "stream" in path:
+            self.stream(map(server_sent, wire.events(reply)), "text/event-stream")
+        else:
+            self.respond(200, json.dumps(reply))
+
+    def respond(self, status, text):
+        self.send_response(status)
+        self.send_header(
+            "Content-Type", "text/html" if text.startswith("<") else "application/json"
+        )
+        self.send_header("Content-Length", str(len(text.encode())))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def stream(self, chunks, content_type):
+        self.send_response(200)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        try:
+            for chunk in chunks:
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+                self.server.provider.between_events()
+            self.wfile.write(b"0\r\n\r\n")
+        except ConnectionError:  # the client has heard enough
+            self.close_connection = True
+
+
+def server_sent(event):
+    if isinstance(event, str):
+        return f"data: {event}\n\n".encode()
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n".encode()
+
+
+def grow(guard, provider, steps, step, system="You drive a browser.", messages=None):
+    """Run an agent for `steps` calls. `step(n)` gives the messages that each adds."""
+    wire = provider.wire
+    messages = messages or [wire.user("Fix the checkout page.")]
+    for n in range(steps):
+        messages += step(n)
+        guard.send(
+            wire.request(list(messages), system(n) if callable(system) else system), provider
+        )
+    return messages
+
+
+def rewrites(histories):
+    """How many of the histories do not start with the one before."""
+    return sum(
+        after[: len(before)] != before
+        for before, after in zip(histories, histories[1:], strict=False)
+    )
