@@ -1,8 +1,10 @@
 //! How `json.dumps`'s options set the size of everything but the inside of strings.
 
+use std::io::{Cursor, Write};
+
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyFloat, PyString};
 
 use crate::cpython;
 use crate::escapes::encoded;
@@ -66,9 +68,21 @@ impl Dialect {
                 let digits = int.unsigned_abs().checked_ilog10().unwrap_or(0) + 1;
                 u64::from(digits) + u64::from(int < 0)
             }
-            Scalar::Number(number) => spell(number)?.len()? as u64,
+            Scalar::Number(number) => number_len(number)? as u64,
             Scalar::Bytes(len) => QUOTES + 4 * (len as u64).div_ceil(3),
         })
+    }
+}
+
+fn number_len(number: &Bound<'_, PyAny>) -> PyResult<usize> {
+    match number.cast::<PyFloat>().map(|float| float.value()) {
+        // Without an exponent, Rust writes a float as Python does, in less time.
+        Ok(float) if (1e-4..1e16).contains(&float.abs()) => {
+            let mut buffer = Cursor::new([0; 32]);
+            write!(buffer, "{float:?}")?;
+            Ok(buffer.position() as usize)
+        }
+        _ => spell(number)?.len(),
     }
 }
 

@@ -6,6 +6,7 @@ import collections
 import datetime
 import enum
 import json
+import math
 import random
 import types
 
@@ -68,6 +69,15 @@ def test_numbers():
     floats = [-0.0, 1e16, 1e-5, 1e23, 5e-324, float("nan"), float("inf"), float("-inf")]
     for number in [*ints, -(2**63), 2**63, 10**4000, *floats]:
         assert measure({number: number}) == dumped({number: number})
+
+
+def test_floats_of_every_magnitude():
+    rng = random.Random(0)
+    floats = [rng.uniform(-1, 1) * 10.0 ** rng.randint(-6, 18) for _ in range(20_000)]
+    floats += [round(number, rng.randint(-3, 8)) for number in floats]
+    floats += [math.nextafter(edge, to) for edge in (1e-4, 1e16) for to in (0, edge, math.inf)]
+    floats += [2.0**power for power in range(-20, 60)]
+    assert list(map(measure, floats)) == [len(repr(number)) for number in floats]
 
 
 class Role(enum.StrEnum):
