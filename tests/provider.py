@@ -8,6 +8,7 @@ import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 from typing import Any
 
 from tests.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, Invalid, images_in, text_in
@@ -203,7 +204,4 @@ def grow(guard, provider, steps, step, system="You drive a browser.", messages=N
 
 def rewrites(histories):
     """How many of the histories do not start with the one before."""
-    return sum(
-        after[: len(before)] != before
-        for before, after in zip(histories, histories[1:], strict=False)
-    )
+    return sum(after[: len(before)] != before for before, after in pairwise(histories))

@@ -234,11 +234,12 @@ def test_a_summary_request_near_the_window_leaves_room_for_its_answer():
     provider = Provider(window=121_600)
     messages = CHAT.agent(40, text=11_700)
     guard = Guard(window=121_600, trigger_ratio=0.99)
-    provider.rule = lambda got: {"tokens": 117_322} if not provider.calls[:-1] else None
     guard.send(CHAT.request(messages), provider)
     guard.send(CHAT.request([*messages, *CHAT.step(99, words(40_000))]), provider)
     assert not provider.refused
-    assert 117_322 + provider.summaries[0].request["max_completion_tokens"] <= 121_600
+    (summary,) = provider.summaries
+    assert count_tokens(summary.request) + summary.request["max_completion_tokens"] <= 121_600
+    assert summary.history[:-1] == provider.calls[0].history[: len(summary.history) - 1]
 
 
 def test_a_count_cap_holds_for_the_summary_too():

@@ -140,7 +140,8 @@ def test_recovery_is_the_same_when_async():
         ),
         (
             400,
-            "This model's maximum context length is 65536 tokens. However, you requested 65545 tokens (9 in the messages, 65536 in the completion).",
+            "This model's maximum context length is 65536 tokens. However, you requested "
+            "65545 tokens (9 in the messages, 65536 in the completion).",
         ),
         (500, "Internal server error"),
         (401, "Incorrect API key provided"),
@@ -205,7 +206,8 @@ def test_an_output_allowance_that_takes_half_the_window_is_refused_only_once():
             raise Refusal(
                 400,
                 f"This model's maximum context length is 20000 tokens. However, you requested "
-                f"{tokens + allowed} tokens ({tokens} in the messages, {allowed} in the completion).",
+                f"{tokens + allowed} tokens ({tokens} in the messages, "
+                f"{allowed} in the completion).",
             )
 
     provider, guard, messages = Provider(rule=rule), Guard(), CHAT.agent(0)
@@ -213,6 +215,22 @@ def test_an_output_allowance_that_takes_half_the_window_is_refused_only_once():
         messages += reading(CHAT)(n)
         guard.send(CHAT.request(messages, max_tokens=10_000), provider)
     assert len(provider.refused) == 1
+
+
+@pytest.mark.parametrize("strategy", ["compact", "offload"])
+def test_a_tokenizer_that_counts_double_and_no_summary_to_be_had(strategy):
+    def rule(got):
+        if got.is_summary:
+            raise Refusal(503, "Overloaded")
+        if (tokens := 2 * count_tokens(got.request)) > 40_000:
+            raise Refusal(400, f"prompt is too long: {tokens} tokens > 40000 maximum")
+        return {"tokens": tokens}
+
+    provider = Provider(rule=rule)
+    step = reading(CHAT) if strategy == "compact" else screenshots(CHAT, 500)
+    grow(Guard(strategy=strategy), provider, 90, step)
+    assert len(provider.calls) == 90
+    assert len([got for got in provider.refused if not got.is_summary]) <= 3
 
 
 def test_offload_sheds_images_for_the_window():

@@ -10,7 +10,7 @@ from tests.provider import Provider, Refusal, grow
 from tests.test_compaction import screenshots
 from tests.wires import ANTHROPIC, GEMINI, RESPONSES, png, unmarked, words
 
-BOUND = "messages.3.content.0: Invalid `signature` in `thinking` block. The block is bound to a different conversation."
+BOUND = "messages.3.content.0: Invalid `signature`. The block is bound to a different conversation."
 
 
 def signature(request, end):
@@ -50,7 +50,7 @@ def think(provider, guard, steps, model, step, messages=None):
 @pytest.mark.parametrize(("model", "refusals"), [("claude-fable-5-1", 0), ("unknown", 1)])
 def test_bound_thinking_never_outlives_an_edit(strategy, model, refusals):
     provider = Provider(ANTHROPIC, limit=400_000, rule=binds_thinking)
-    think(provider, Guard(limit=400_000, strategy=strategy), 46, model, screenshots(ANTHROPIC))
+    think(provider, Guard(limit=400_000, strategy=strategy), 50, model, screenshots(ANTHROPIC))
     assert len(provider.refused) == refusals
     assert thinking_in(provider.calls[-1].request), "thinking since the last edit is kept"
     assert bool(provider.summaries) == (strategy == "compact")

@@ -50,7 +50,23 @@ def call_id(number):
 def words(count, seed=0):
     """Text of about `count` characters."""
     rng = random.Random(seed)
-    stock = "the order page loads after a click but its total stays wrong until we reload".split()
+    stock = [
+        "the",
+        "order",
+        "page",
+        "loads",
+        "after",
+        "a",
+        "click",
+        "but",
+        "its",
+        "total",
+        "stays",
+        "wrong",
+        "until",
+        "we",
+        "reload",
+    ]
     return " ".join(rng.choices(stock, k=count // 4 + 1))[:count].rstrip().ljust(count, ".")
 
 
@@ -197,7 +213,10 @@ class Chat(Wire):
         finish = "tool_calls" if tool else "length" if cut_off else "stop"
         usage = {"prompt_tokens": tokens, "completion_tokens": 9, "total_tokens": tokens + 9}
         return {
-            **{"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": self.model},
+            "id": "chatcmpl-1",
+            "object": "chat.completion",
+            "created": 1,
+            "model": self.model,
             "choices": [{"index": 0, "message": message, "finish_reason": finish}],
             "usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}},
         }
@@ -285,7 +304,10 @@ class Responses(Wire):
         usage = {"input_tokens": tokens, "output_tokens": 9, "total_tokens": tokens + 9}
         details = {"input_tokens_details": {"cached_tokens": cached}}
         return {
-            **{"id": "resp_1", "object": "response", "created_at": 1, "model": self.model},
+            "id": "resp_1",
+            "object": "response",
+            "created_at": 1,
+            "model": self.model,
             "status": "incomplete" if cut_off else "completed",
             "output": [said | {"content": content}, *([self.call(0)] if tool else [])],
             "usage": usage | details | {"output_tokens_details": {"reasoning_tokens": 0}},
@@ -366,7 +388,10 @@ class Anthropic(Wire):
     def reply(self, text, tokens, cached, tool=False, cut_off=False):
         usage = {"input_tokens": tokens - cached, "output_tokens": 9}
         return {
-            **{"id": "msg_1", "type": "message", "role": "assistant", "model": self.model},
+            "id": "msg_1",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
             "content": [self.text(text), *([self.call(0)] if tool else [])],
             "stop_reason": "tool_use" if tool else "max_tokens" if cut_off else "end_turn",
             "usage": usage | {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0},

@@ -87,7 +87,7 @@ class Call:
         return long or bool(history.media)
 
     def tokens(self, sent: History) -> int:
-        return self.records.tokens(sent)[0]
+        return self.records.anchored_tokens(sent) or int(sent.total_tokens * self.quirks.scale)
 
     def shape(
         self,

@@ -37,6 +37,8 @@ class Cause:
     trigger: Trigger | None = None
     futile: bool = False
     """Whether the next summary would be due too soon after this one."""
+    scale: float = 1
+    """The provider's tokens for each estimated one, in this conversation."""
 
 
 MANUAL = Cause("manual")
@@ -56,26 +58,28 @@ def cause_of(call: Call, shaped: Shaped) -> Cause | None:
         sizes[media.path[0]] += growth
 
     passed: dict[str, tuple[Trigger, list[int], int]] = {}
+    tokens = call.tokens(sent) if by_tokens else 0
+    scales = {"payload": 1, "tokens": tokens / sent.total_tokens if tokens else 1}
     if by_bytes and (sent.bytes >= by_bytes.figure or "limit" in shed):
         passed["payload"] = by_bytes, sizes, view.frame.bytes
-    if by_tokens and ((tokens := call.tokens(sent)) >= by_tokens.figure or "window" in shed):
+    if by_tokens and (tokens >= by_tokens.figure or "window" in shed):
         checked = settings.mid_loop_tokens or view.roles[-1:] != ["tool"]
         if checked or tokens > (settings.window or 0):
             passed["tokens"] = by_tokens, view.tokens, view.frame.tokens
     if not passed or not view.starts or view.is_partial:
         return None
     futile = all(
-        compact.is_futile(view, loads, fixed, trigger.figure, settings.growth_window)
-        for trigger, loads, fixed in passed.values()
+        compact.is_futile(view, loads, fixed, trigger.figure / scales[name], settings.growth_window)
+        for name, (trigger, loads, fixed) in passed.items()
     )
     reason = "both" if len(passed) == 2 else next(iter(passed))
-    return Cause(reason, next(iter(passed.values()))[0], futile)
+    return Cause(reason, next(iter(passed.values()))[0], futile, scales["tokens"])
 
 
 def is_due(call: Call, shaped: Shaped, cause: Cause) -> Flow[bool]:
     """Whether to summarise now, or to let offload serve."""
     view, settings = shaped.view, call.settings
-    cap = Weight.cap(settings.limit, settings.window)
+    cap = Weight.cap(settings.limit, settings.window and int(settings.window / cause.scale))
     whole = range(len(view.messages))
     # Text that crowds out the newest image is not offload serving.
     crowded = shaped.media and shaped.media.plan.newest_harmed
@@ -220,7 +224,10 @@ class Compaction:
         """`prefix` with the instruction, if the window leaves room for the answer."""
         call, settings, format = self.call, self.call.settings, prefix.format
         words = compact.instruction(settings)
-        tokens = call.tokens(prefix) + _core.tokens(words) + 10 if settings.window else 0
+        tokens = _core.tokens(words) + 10
+        if settings.window:
+            anchored = call.records.anchored_tokens(prefix)
+            tokens += anchored or int(prefix.total_tokens * self.cause.scale)
         if tokens + 2 * compact.summary_words(settings) > 0.98 * (settings.window or inf):
             return None
         prefix = carry_marker(call.history, cut, prefix)

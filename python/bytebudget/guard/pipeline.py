@@ -114,6 +114,8 @@ class _Exchange:
                 if not (sends_left and (yield from self._learn(error))):
                     raise
                 shaped = yield from self._prepare()
+                if not recovery.is_progress(refused, shaped.sent) and recovery.press(refused):
+                    shaped = yield from self._prepare()
                 if not recovery.is_progress(refused, shaped.sent):
                     raise
             else:

@@ -26,6 +26,8 @@ class Quirks(msgspec.Struct, frozen=True, omit_defaults=True):
     """What refusals have shown about one conversation. Each call hands it to the next."""
 
     window: int | None = None
+    scale: float = 1.0
+    """The provider's tokens for each estimated one."""
     unsigned: int = 0
     """Thinking is left out of this many messages after the system prompt."""
     refused: tuple[str, ...] = ()
@@ -113,13 +115,13 @@ class Records:
             stored = (_decode(found.get(key), Checkpoint) for key in self._checkpoint_keys)
             self.checkpoint = next(filter(None, stored), None)
 
-    def tokens(self, sent: History) -> tuple[int, bool]:
-        """The input tokens of `sent`, and whether a reported count anchors that figure."""
+    def anchored_tokens(self, sent: History) -> int | None:
+        """The count reported for the longest prefix of `sent`, plus an estimate of the rest."""
         for trace in self.traces:
             if trace.tokens and trace.opens(sent):
                 rest = sum(sent.tokens[sent.lead + trace.sent :])
-                return max(0, trace.tokens + _fixed_tokens(sent) - trace.fixed) + rest, True
-        return sent.total_tokens, False
+                return max(0, trace.tokens + _fixed_tokens(sent) - trace.fixed) + rest
+        return None
 
     def add(self, checkpoint: Checkpoint) -> Checkpoint:
         """Store `checkpoint` and return it, or the one that another caller stored first."""

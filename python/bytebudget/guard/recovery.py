@@ -40,7 +40,6 @@ class Recovery:
         self.unchanged = False
         """Whether to send the same request again."""
         self._vague_errors = 0
-        self._own_window: int | None = None
         self._measure: Callable[[History], int] | None = None
 
     def learn(self, error: Exception) -> bool:
@@ -73,11 +72,8 @@ class Recovery:
         return self.unchanged or next.digests != refused.digests
 
     def accepted(self) -> None:
-        call = self.call
         if self.lessons:
-            call.records.note_lessons(call.endpoint.host, self.lessons)
-        if self._own_window:
-            call.quirks = replace(call.quirks, window=self._own_window)
+            self.call.records.note_lessons(self.call.endpoint.host, self.lessons)
 
     def _lower(self, key: str, refusal: Refusal, had: int, *accepted: int) -> bool:
         """Hold a setting below what the refused request `had`: to the stated figure, or a guess."""
@@ -121,21 +117,36 @@ class Recovery:
         if sent.is_partial:
             return False
         self._measure = _tokens
-        tokens, anchored = call.records.tokens(sent)
+        tokens, anchored = call.tokens(sent), call.records.anchored_tokens(sent)
         accepted = [call.records.peak.tokens, *(t.tokens or 0 for t in call.records.traces)]
         if call.settings.strategy == "rolling":
             if call.extremes.least_tail:
                 return False
             call.go_to_extremes(least_tail=True)
-        if refusal.figure is None or refusal.figure < tokens:
-            return self._lower("window", refusal, tokens, *accepted)
-        # By our count it fitted. Either the reply's allowance takes up the rest, which will
-        # last, or the estimate was low, which an anchor mends where compaction can use one.
-        self._teach("window", refusal.figure, refusal, stated=True)
-        room = max(tokens * 3 // 4, _below(tokens, *accepted))
-        call.tighten({"window": room})
-        if anchored or call.settings.strategy == "offload":
-            self._own_window = room
+        if refusal.figure is None:
+            if not self._lower("window", refusal, tokens, *accepted):
+                return False
+        else:
+            self._teach("window", refusal.figure, refusal, stated=True)
+        if tokens <= (call.settings.window or 0):
+            # By our count it fitted. Either the reply's allowance takes up the rest, which will
+            # last, or the estimate was low, which the next reported count mends.
+            room = max(1, tokens * 3 // 4, _below(tokens, *accepted))
+            call.tighten({"window": room})
+            if anchored or call.settings.strategy == "offload":
+                call.quirks = replace(call.quirks, window=room)
+        return True
+
+    def press(self, refused: History) -> bool:
+        """Go further, if an overflow has made no difference because the estimate is low.
+
+        A summary goes by the provider's token count, but every other edit goes by the estimate.
+        """
+        call = self.call
+        if self._measure is not _tokens:
+            return False
+        scale = max(call.quirks.scale, call.tokens(refused) / refused.total_tokens)
+        call.quirks = replace(call.quirks, scale=round(1.1 * scale, 2))
         return True
 
     def _too_many_images(self, refusal: Refusal, sent: History) -> bool:

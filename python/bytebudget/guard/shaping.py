@@ -94,7 +94,8 @@ def shape(
     """Edit for the window only if it is passed: an edit can go by estimates alone."""
     shaped = _shape(history, settings, checkpoint, quirks, None, extremes)
     if settings.window and count_tokens(shaped.sent) > settings.window:
-        return _shape(history, settings, checkpoint, quirks, settings.window, extremes)
+        window = max(1, int(settings.window / quirks.scale))
+        return _shape(history, settings, checkpoint, quirks, window, extremes)
     return shaped
 
 
@@ -125,7 +126,8 @@ def _shape(
     if rolls if settings.breakpoints is None else settings.breakpoints:
         sent = shaped.sent
         end = sent.questions[-1] if rolls and sent.questions else len(sent.messages)
-        shaped.sent = with_breakpoints(sent, end)
+        marked = with_breakpoints(sent, end)
+        shaped.sent = sent if settings.limit and marked.bytes > settings.limit else marked
     return shaped
 
 

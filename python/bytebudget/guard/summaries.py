@@ -51,7 +51,7 @@ def ask_in_pieces(
     history, settings = call.history, call.settings
     format, so_far = history.format, ""
     most = 8 * summary_words(settings)  # characters
-    cap = Weight(settings.budget, 0.85 * (settings.window or UNKNOWN_WINDOW))
+    cap = Weight(settings.budget, 0.85 * (settings.window or UNKNOWN_WINDOW) / call.quirks.scale)
     room = cap - history.weigh(instruction + _SO_FAR) - Weight(2 * most + 500, most // 2)
     room = Weight(max(room.bytes, cap.bytes / 4), max(room.tokens, cap.tokens / 4))
     reply = None

@@ -53,7 +53,7 @@ def token_trigger(settings: Settings) -> Trigger | None:
     return Trigger(int(settings.trigger_ratio * window), "window") if window else None
 
 
-def is_futile(history: History, loads: list[int], fixed: int, trigger: int, window: int) -> bool:
+def is_futile(history: History, loads: list[int], fixed: int, trigger: float, window: int) -> bool:
     """Whether a summary would be followed by the next one too soon.
 
     Args:

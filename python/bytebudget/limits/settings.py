@@ -153,5 +153,12 @@ def _convert(key: str, value: object) -> object:
     elif isinstance(value, str) and key != "summary_model":
         value = value.strip().lower()
     elif key == "redact" and isinstance(value, list | tuple):
-        value = [re.compile(p).pattern if isinstance(p, str | re.Pattern) else p for p in value]
+        value = [_pattern(p) if isinstance(p, str | re.Pattern) else p for p in value]
     return msgspec.convert(value, _TYPES[key], strict=False)
+
+
+def _pattern(given: str | re.Pattern[str]) -> str:
+    """A regular expression as text, with the flags that it was compiled with."""
+    compiled = re.compile(given)
+    flags = "".join(flag for flag in "aimsx" if compiled.flags & re.RegexFlag[flag.upper()])
+    return f"(?{flags}){compiled.pattern}" if flags else compiled.pattern
