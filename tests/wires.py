@@ -12,6 +12,8 @@ import zlib
 from functools import lru_cache
 from itertools import groupby, pairwise
 
+STOCK = "the order page loads after a click but its total stays wrong until we reload"
+
 
 class Invalid(Exception):
     """What a provider would answer with a 400."""
@@ -50,23 +52,7 @@ def call_id(number):
 def words(count, seed=0):
     """Text of about `count` characters."""
     rng = random.Random(seed)
-    stock = [
-        "the",
-        "order",
-        "page",
-        "loads",
-        "after",
-        "a",
-        "click",
-        "but",
-        "its",
-        "total",
-        "stays",
-        "wrong",
-        "until",
-        "we",
-        "reload",
-    ]
+    stock = STOCK.split()
     return " ".join(rng.choices(stock, k=count // 4 + 1))[:count].rstrip().ljust(count, ".")
 
 

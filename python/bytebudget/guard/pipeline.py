@@ -14,8 +14,8 @@ from bytebudget.guard import compaction, rolling, telemetry
 from bytebudget.guard.background import Job
 from bytebudget.guard.call import Call
 from bytebudget.guard.context import Context, Endpoint
-from bytebudget.guard.flow import Flow, Send, Work
-from bytebudget.guard.recovery import MOST_SENDS, Recovery
+from bytebudget.guard.flow import Flow, Send, Work, work
+from bytebudget.guard.recovery import MOST_SENDS, Recovery, Retry
 from bytebudget.guard.replies import Heard, Refused, watch
 from bytebudget.guard.shaping import Shaped
 from bytebudget.history.model import History
@@ -110,13 +110,13 @@ class _Exchange:
             try:
                 reply = yield from call.send(shaped.sent, Send(call.request_for(shaped.sent)))
             except Exception as error:
-                refused = shaped.sent
-                if not (sends_left and (yield from self._learn(error))):
+                if not (sends_left and (retry := (yield from self._learn(error)))):
                     raise
                 shaped = yield from self._prepare()
-                if not recovery.is_progress(refused, shaped.sent) and recovery.press(refused):
+                if retry.needs == "fewer tokens" and not retry.is_met_by(shaped.sent):
+                    recovery.distrust_estimate(retry.refused)
                     shaped = yield from self._prepare()
-                if not recovery.is_progress(refused, shaped.sent):
+                if not retry.is_met_by(shaped.sent):
                     raise
             else:
                 break
@@ -126,12 +126,12 @@ class _Exchange:
             _log_defect()
         return reply
 
-    def _learn(self, error: Exception) -> Flow[bool]:
+    def _learn(self, error: Exception) -> Flow[Retry | None]:
         try:
-            return bool((yield Work(lambda: self.recovery.learn(error), lambda: True)))
+            return (yield from work(lambda: self.recovery.learn(error), lambda: True))
         except Exception:
             _log_defect()
-            return False
+            return None
 
     def _prepare(self) -> Flow[Shaped]:
         call = self.call

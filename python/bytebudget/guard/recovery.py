@@ -1,7 +1,8 @@
 """What to change after a refusal, so that the next send may pass."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -25,6 +26,24 @@ _BYTES_A_TOKEN = 100
 _MANY_IMAGES = 20
 _MOST_REFUSED = 256
 
+_Need = Literal["fewer bytes", "fewer tokens", "a change", "nothing"]
+_NEEDS: dict[str, _Need] = {"body_too_large": "fewer bytes", "context_overflow": "fewer tokens"}
+
+
+@dataclass(frozen=True)
+class Retry:
+    """What makes another send worth while."""
+
+    refused: History
+    needs: _Need
+
+    def is_met_by(self, next: History) -> bool:
+        if self.needs == "fewer bytes":
+            return next.bytes < self.refused.bytes
+        if self.needs == "fewer tokens":
+            return next.total_tokens < self.refused.total_tokens
+        return self.needs == "nothing" or next.digests != self.refused.digests
+
 
 class Recovery:
     """One call's refusals, and what they have taught."""
@@ -37,39 +56,29 @@ class Recovery:
         """The smallest request refused for its bytes."""
         self.for_this_call = False
         """Whether the limit rests on an error that may have another cause."""
-        self.unchanged = False
-        """Whether to send the same request again."""
         self._vague_errors = 0
-        self._measure: Callable[[History], int] | None = None
 
-    def learn(self, error: Exception) -> bool:
-        """Act on the error that the last send met. False if it is none that an edit could cure."""
+    def learn(self, error: Exception) -> Retry | None:
+        """Act on the error that the last send met. None if it is one that no edit could cure."""
         call, sent = self.call, self.call.last_sent
         status, body = failure(error)
-        self.unchanged, self._measure = False, None
         unproven = sent.bytes > max(_LARGE, call.records.peak.bytes)
         refusal = classify_error(status, body)
         if refusal is None and unproven and is_garbled(status, body):
             refusal = Refusal("body_too_large")
         if refusal is None:
             vague = status == 502 or (status is None and is_hang_up(error))
-            return vague and unproven and bool(sent.media) and self._vague(sent)
+            return self._vague(sent) if vague and unproven and sent.media else None
         if refusal.kind == "context_overflow" and self._is_about_bytes(refusal, sent):
             refusal = Refusal("body_too_large")
         remedy = getattr(self, f"_{refusal.kind}")
         if not remedy(refusal, sent):
-            return False
+            return None
         message = f"The provider refused the request ({refusal.kind}); refitting it."
         call.emit(
             Event("recover", refusal.kind, message, bytes_before=sent.bytes, trigger=refusal.figure)
         )
-        return True
-
-    def is_progress(self, refused: History, next: History) -> bool:
-        """Whether `next` is worth sending: smaller in what was too large, or else different."""
-        if self._measure:
-            return self._measure(next) < self._measure(refused)
-        return self.unchanged or next.digests != refused.digests
+        return Retry(sent, _NEEDS.get(refusal.kind, "a change"))
 
     def accepted(self) -> None:
         if self.lessons:
@@ -92,16 +101,16 @@ class Recovery:
         records = self.call.records
         return [records.peak.bytes, *(trace.bytes for trace in records.traces)]
 
-    def _vague(self, sent: History) -> bool:
+    def _vague(self, sent: History) -> Retry:
         """A 502 or a closed connection: by chance the first time, perhaps for size the second."""
         self._vague_errors += 1
-        self.unchanged = self._vague_errors == 1
-        if not self.unchanged:
-            self.for_this_call, self._measure = True, _bytes
-            self.call.tighten({"limit": _below(sent.bytes, *self._accepted_bytes())})
-            message = "The connection failed twice on the largest request yet; offloading media."
-            self.call.emit(Event("recover", "suspected_size", message, bytes_before=sent.bytes))
-        return True
+        if self._vague_errors == 1:
+            return Retry(sent, "nothing")
+        self.for_this_call = True
+        self.call.tighten({"limit": _below(sent.bytes, *self._accepted_bytes())})
+        message = "The connection failed twice on the largest request yet; offloading media."
+        self.call.emit(Event("recover", "suspected_size", message, bytes_before=sent.bytes))
+        return Retry(sent, "fewer bytes")
 
     def _is_about_bytes(self, refusal: Refusal, sent: History) -> bool:
         tokens, window = self.call.tokens(sent), self.call.settings.window
@@ -109,14 +118,13 @@ class Recovery:
         return few and sent.bytes > max(2**20, _BYTES_A_TOKEN * tokens)
 
     def _body_too_large(self, refusal: Refusal, sent: History) -> bool:
-        self.refused_bytes, self._measure = min(self.refused_bytes, sent.bytes), _bytes
+        self.refused_bytes = min(self.refused_bytes, sent.bytes)
         return self._lower("limit", refusal, sent.bytes, *self._accepted_bytes())
 
     def _context_overflow(self, refusal: Refusal, sent: History) -> bool:
         call = self.call
         if sent.is_partial:
             return False
-        self._measure = _tokens
         tokens, anchored = call.tokens(sent), call.records.anchored_tokens(sent)
         accepted = [call.records.peak.tokens, *(t.tokens or 0 for t in call.records.traces)]
         if call.settings.strategy == "rolling":
@@ -137,17 +145,14 @@ class Recovery:
                 call.quirks = replace(call.quirks, window=room)
         return True
 
-    def press(self, refused: History) -> bool:
-        """Go further, if an overflow has made no difference because the estimate is low.
+    def distrust_estimate(self, refused: History) -> None:
+        """For an overflow that has made no difference, since the estimate is low.
 
         A summary goes by the provider's token count, but every other edit goes by the estimate.
         """
         call = self.call
-        if self._measure is not _tokens:
-            return False
         scale = max(call.quirks.scale, call.tokens(refused) / refused.total_tokens)
         call.quirks = replace(call.quirks, scale=round(1.1 * scale, 2))
-        return True
 
     def _too_many_images(self, refusal: Refusal, sent: History) -> bool:
         count = len(sent.images)
@@ -233,11 +238,3 @@ class Recovery:
 def _below(refused: int, *accepted: int) -> int:
     """Half of what was refused, or the largest smaller figure accepted if that is more."""
     return max(refused // 2, *(figure for figure in accepted if figure < refused), 0)
-
-
-def _bytes(history: History) -> int:
-    return history.bytes
-
-
-def _tokens(history: History) -> int:
-    return history.total_tokens
