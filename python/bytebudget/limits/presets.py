@@ -26,7 +26,8 @@ def presets() -> Mapping[str, Mapping[str, Any]]:
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     """Whether a host or model name fits any of some shell-style patterns, in any letter case."""
-    return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
+    name = name.lower()  # brackets, as in "[::1]:8000", also stand for themselves
+    return any(name == p or fnmatchcase(name, p) for p in map(str.lower, patterns))
 
 
 def preset_for(host: str) -> str | None:
