@@ -44,7 +44,7 @@ class SettingsFile:
 
     def row_for(self, host: str) -> str | None:
         """The name of the row that covers `host`, which may have a port."""
-        for place in (host, _hostname(host)):
+        for place in (host, hostname(host)):
             for name, row in self.rows.items():
                 if matches(place, [name, *row.hosts]):
                     return name
@@ -90,7 +90,7 @@ def _tables(value: object, where: str) -> dict[str, dict[str, Any]]:
     raise SettingsError(f"{where} must hold tables, as in [{where}.NAME]", where)
 
 
-def _hostname(host: str) -> str:
+def hostname(host: str) -> str:
     name, _, port = host.rpartition(":")
     return name if port.isdigit() else host
 
@@ -132,7 +132,7 @@ class Config:
         return found
 
     def _merge(self, file: SettingsFile, host: str, model: str, format: str) -> Resolved:
-        preset = preset_for(_hostname(host))
+        preset = preset_for(hostname(host))
         name = self._provider or file.row_for(host) or preset
         own = file.rows[name].for_model(model) if name in file.rows else {}
         base = preset_settings(name if name in presets() else preset, model, format)
