@@ -1,19 +1,15 @@
 """`bytebudget compress`"""
 
-import json as jsonlib
-import logging
 import sys
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
-from rich.console import Console
-from rich.progress import track
 
-from bytebudget.cli import printable
+from bytebudget.cli.output import AsJson, print_json, with_progress
+from bytebudget.console.display import printable
 from bytebudget.errors import ImageError
-from bytebudget.events import log
 from bytebudget.images.compress import Options, compress_image
 from bytebudget.limits.settings import show_size
 
@@ -28,14 +24,14 @@ def compress(
     max_edge: int | None = None,
     threshold: str | None = None,
     target: str | None = None,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: AsJson = False,
 ) -> None:
     """Write a copy of each image that is small enough to send to a model.
 
-    A copy of shot.png is named shot.small.png or shot.small.jpg. No file is ever overwritten, and
-    an image that needs nothing gets no copy.
+    A copy of shot.png is named shot.small.png or shot.small.jpg.
+    No file is ever overwritten, and an image that needs nothing gets no copy.
 
-    Example: `bytebudget compress screenshots/*.png --provider anthropic --out small`
+    Example: bytebudget compress screenshots/*.png --provider anthropic --out small
 
     Args:
         files: The images.
@@ -45,19 +41,13 @@ def compress(
         max_edge: The longest side in pixels; 2048 by default.
         threshold: A file up to this size is small enough; 1.5MiB by default.
         target: What a larger one is compressed to; 1.2MiB by default.
-        json: Print the results as JSON.
     """
     options = Options(
         provider=provider, model=model, max_edge=max_edge, threshold=threshold, target=target
     )
-    log.addHandler(logging.NullHandler())  # Warnings are printed below, with their file's name.
-    errors = Console(stderr=True)
-    bar = track(
-        files, "Compressing", console=errors, transient=True, disable=not errors.is_terminal
-    )
-    reports = [_compress_file(file, out, options) for file in bar]
+    reports = [_compress_file(file, out, options) for file in with_progress(files, "Compressing")]
     if json:
-        print(jsonlib.dumps(reports, indent=2))
+        print_json(reports)
     else:
         for report in reports:
             print(printable(_describe(report)), file=sys.stderr if "error" in report else None)

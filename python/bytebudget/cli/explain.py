@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from bytebudget import _core
-from bytebudget.cli import printable
-from bytebudget.cli.files import NO_LIMITS, AsJson, Limits, RequestFile, read_request
+from bytebudget.cli.files import NO_LIMITS, Limits, RequestFile, read_request, shown
 from bytebudget.cli.fit import against, outcome
-from bytebudget.cli.output import print_json, print_table
+from bytebudget.cli.output import AsJson, print_json, print_table
+from bytebudget.console.display import plural, printable
 from bytebudget.formats.draft import Path
 from bytebudget.history.cuts import as_text
 from bytebudget.history.model import History
@@ -16,7 +16,12 @@ from bytebudget.limits.settings import show_size
 _LARGEST = 8
 _LARGE_BLOCK = 1000
 _SHORTEST_LINE = 20
-_SPEAKERS = {"system": "system prompt", "user": "user text", "model": "model replies"}
+_SPEAKERS = {
+    "system": "system prompt",
+    "user": "user text",
+    "model": "model output",
+    "tool": "tool output",
+}
 _MEDIA = {"image": "images", "document": "documents", "audio": "audio", "video": "video"}
 
 
@@ -38,7 +43,7 @@ class Repeat:
 def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = False) -> None:
     """Show where a request's bytes are, and what fitting it would do.
 
-    Example: `bytebudget explain request.json --limit 16MiB`
+    Example: bytebudget explain request.json --limit 16MiB
     """
     guard = limits.guard()
     history = read_request(file, limits.format)
@@ -52,7 +57,7 @@ def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = 
         return
 
     print(f"{against(history.bytes, fitted.limit)}, about {history.total_tokens:,} tokens")
-    counts = f"{len(history.messages):,} messages, {len(history.images):,} images"
+    counts = f"{plural(len(history.messages), 'message')}, {plural(len(history.images), 'image')}"
     print(printable(", ".join(filter(None, (history.format.name, history.frame.model, counts)))))
     rows = [(name, show_size(size), f"{size / history.bytes:.1%}") for name, size in shares.items()]
     print_table("Where the bytes are", rows, "<>>")
@@ -62,20 +67,32 @@ def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = 
         [(show_size(r.bytes), f"{r.times} times", f"first at {r.path}") for r in repeats],
         ">><",
     )
-    actions = [(event.message,) for event in fitted.actions] or [("Nothing: it goes as it is.",)]
-    print_table("What fit would do", actions, "<")
+    actions = [event.message for event in fitted.actions]
+    if fitted.request is history.frame.request:
+        actions.append("Nothing: it goes as it is.")
+    else:
+        actions.append(f"It goes out at {against(fitted.bytes, fitted.limit)}.")
+    print_table("What fit would do", zip(actions), "<")
 
 
 def _shares(history: History) -> dict[str, int]:
-    format, request, shares = history.format, history.frame.request, Counter[str]()
+    shares = Counter[str]()
     for media, size in ((m, m.size) for m in history.media if m.removable):
         shares[_MEDIA[media.kind]] += size
     for role, size in zip(history.roles, _text_sizes(history), strict=True):
-        shares[_SPEAKERS.get(role, "tool results")] += size
-    for name, keys in (("system prompt", format.system_keys), ("tools", format.tool_keys)):
-        shares[name] += sum(history.measure(request[key]) for key in keys if key in request)
+        shares[_SPEAKERS[role]] += size
+    for _, name, size in _outside(history):
+        shares[name] += size
     shares["other"] = history.bytes - shares.total()
     return dict((+shares).most_common())
+
+
+def _outside(history: History) -> list[tuple[str, str, int]]:
+    """The key, name and size of each part of the prompt that is no message."""
+    format, request = history.format, history.frame.request
+    parts = (("system prompt", format.system_keys), ("tool definitions", format.tool_keys))
+    present = ((key, name) for name, keys in parts for key in keys if key in request)
+    return [(key, name, history.measure(request[key])) for key, name in present]
 
 
 def _text_sizes(history: History) -> list[int]:
@@ -86,21 +103,28 @@ def _text_sizes(history: History) -> list[int]:
 
 
 def _largest(history: History) -> list[Item]:
-    found = [
-        (size, (i,), f"{history.roles[i]} text") for i, size in enumerate(_text_sizes(history))
+    format, sizes = history.format, _text_sizes(history)
+    found: list[tuple[int, Path, str]] = [
+        *((size, (key,), name) for key, name, size in _outside(history)),
+        *(
+            (size, (format.history_key, i), _SPEAKERS[history.roles[i]])
+            for i, size in enumerate(sizes)
+        ),
     ]
-    for media in history.media:
+    for media in (media for media in history.media if media.removable):
         header = history.header(media)
         what = f"{header.media_type} {header.width}x{header.height}" if header else media.kind
-        found.append((media.size, media.path, what))
+        found.append((media.size, (format.history_key, *media.path), what))
     found.sort(key=lambda item: -item[0])
-    return [Item(_shown(history, path), what, size) for size, path, what in found[:_LARGEST]]
+    return [Item(shown(path), what, size) for size, path, what in found[:_LARGEST]]
 
 
 def _repeats(history: History) -> list[Repeat]:
     """Lines that the same tool results all have, where they add up to a large block."""
     results: dict[Path, list[str]] = {
-        (index, *path): as_text(result).replace("\\n", "\n").splitlines()
+        (history.format.history_key, index, *path): as_text(result)
+        .replace("\\n", "\n")
+        .splitlines()
         for index, message in enumerate(history.messages)
         for path, result in history.format.results(message)
     }
@@ -115,13 +139,8 @@ def _repeats(history: History) -> list[Repeat]:
             blocks[tuple(numbers)] += _core.measure(line)
     paths = list(results)
     found = [
-        Repeat(_shown(history, paths[numbers[0]]), size, len(numbers))
+        Repeat(shown(paths[numbers[0]]), size, len(numbers))
         for numbers, size in blocks.items()
         if size >= _LARGE_BLOCK
     ]
     return sorted(found, key=lambda repeat: -repeat.bytes * repeat.times)[:3]
-
-
-def _shown(history: History, path: Path) -> str:
-    steps = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
-    return history.format.history_key + "".join(steps)

@@ -9,16 +9,13 @@ from cyclopts import Parameter
 
 from bytebudget.errors import RequestError
 from bytebudget.formats import FormatName, format_named, format_of
+from bytebudget.formats.draft import Path
 from bytebudget.guard.api import Guard
 from bytebudget.history.model import History
 
 MOST_BYTES = 2**31
 
-RequestFile = Annotated[
-    str,
-    Parameter(allow_leading_hyphen=True, help="A request body as JSON, or - for standard input."),
-]
-AsJson = Annotated[bool, Parameter(name="--json", negative=(), help="Print JSON for a program.")]
+RequestFile = Annotated[str, Parameter(help="A request body as JSON, or - for standard input.")]
 
 
 @Parameter(name="*")
@@ -54,16 +51,33 @@ def read_request(file: str, format: FormatName | None = None) -> History:
             data = source.read(MOST_BYTES + 1)
         if len(data) > MOST_BYTES:
             raise RequestError("larger than 2 GiB")
+        if not data or data.isspace():
+            raise RequestError("it is empty")
         request = json.loads(data)
+        if isinstance(request, list):
+            raise RequestError('it holds a list; a request is an object, as in {"messages": [...]}')
         wire = format_named(format) if format else format_of(request)
+        if not isinstance(request, dict) or wire.history_key not in request:
+            raise RequestError(f'not in the {wire.name} format: it has no "{wire.history_key}"')
         history = History.of(request, wire, wire.dialect)
-        history.roles, history.media  # noqa: B018 - a malformed message shows here
+        for message in history.messages:  # a malformed one shows here
+            wire.text(message), list(wire.calls(message)), list(wire.results(message))
+        history.roles, history.tokens  # noqa: B018
     except OSError as error:
         raise RequestError(f"{name}: {error.strerror}") from None
     except RequestError as error:
         raise RequestError(f"{name}: {error}") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise RequestError(f"{name}: nested too deeply") from None
+    except UnicodeError:
+        raise RequestError(f"{name}: not UTF-8; save it as that") from None
+    except ValueError as error:
         raise RequestError(f"{name}: not valid JSON: {error}") from None
     except (TypeError, AttributeError, LookupError):
-        raise RequestError(f"{name}: its messages are not a list of message objects") from None
+        raise RequestError(f"{name}: its messages do not have the shape of its format") from None
     return history
+
+
+def shown(path: Path) -> str:
+    """A place in a request, as in messages[4].content[1]."""
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)[1:]

@@ -5,8 +5,9 @@ from json import dumps
 
 import msgspec
 
-from bytebudget.cli.files import NO_LIMITS, AsJson, Limits, RequestFile, read_request
-from bytebudget.cli.output import report
+from bytebudget.cli.files import NO_LIMITS, Limits, RequestFile, read_request
+from bytebudget.cli.output import AsJson, report
+from bytebudget.console.display import rounded_size
 from bytebudget.guard.pipeline import Fitted
 from bytebudget.limits.settings import show_size
 
@@ -16,7 +17,7 @@ def fit(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = Fals
 
     The exit status is 1 if it is still over the limit.
 
-    Example: `bytebudget fit request.json --limit 16MiB > fitted.json`
+    Example: bytebudget fit request.json --limit 16MiB > fitted.json
     """
     guard = limits.guard()
     history = read_request(file, limits.format)
@@ -43,4 +44,4 @@ def outcome(fitted: Fitted) -> dict[str, object]:
 def against(size: int, limit: int | None) -> str:
     if limit is None:
         return f"{show_size(size)} (no limit known)"
-    return f"{show_size(size)} ({size / limit:.0%} of the {show_size(limit)} limit)"
+    return f"{show_size(size)} ({size / limit:.0%} of the {rounded_size(limit)} limit)"

@@ -1,0 +1,193 @@
+"""The Limits page and its forms."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any
+
+from starlette.responses import Response
+
+from bytebudget.cache.usage import CallUsage, usage_report
+from bytebudget.console import lessons
+from bytebudget.console.editing import Changes
+from bytebudget.console.fields import CAPS, TRIGGERS, as_form, changed_by
+from bytebudget.console.page import Visit, go
+from bytebudget.console.rows import DEFAULTS, Row, rows_of, unlisted
+from bytebudget.console.saving import Conflict, Snapshot, read, save
+from bytebudget.errors import SettingsError
+from bytebudget.limits.presets import preset_settings, presets
+from bytebudget.store import StoreError
+from bytebudget.store.backend import RECENT_ROWS
+
+Problem = tuple[str, object]
+"""The name of a phrase, and the details."""
+
+_MOST_LESSONS = 200
+_MOST_NAME_CHARS = 256
+_HOST = re.compile(r"[\w.*?:\[\]-]{1,256}")
+_PROVIDER = re.compile(r"[^/]+")
+
+
+def overview(
+    visit: Visit,
+    status: int = 200,
+    problem: Problem | None = None,
+    errors: Mapping[str, str] | None = None,
+) -> Response:
+    """The file and the store fail apart, and the page shows whichever it has."""
+    shown: dict[str, Any] = {"snapshot": None, "learned": [], "unread": None}
+    calls: tuple[CallUsage, ...] = ()
+    try:
+        shown["learned"] = lessons.learned_limits(visit.store)
+        calls = usage_report(visit.store, calls=RECENT_ROWS).calls
+    except StoreError as error:
+        shown["unread"] = error
+    try:
+        snapshot = read(visit.config)
+    except SettingsError as error:
+        problem = ("problem.broken", error)
+    else:
+        file = snapshot.file
+        seen = unlisted(file, calls)
+        offered = (name for name in presets() if name not in file.rows and name not in seen)
+        shown |= {
+            "snapshot": snapshot,
+            "rows": rows_of(snapshot),
+            "seen": seen,
+            "presets": {name: preset_settings(name).get("limit") for name in offered},
+            "form": as_form(file.settings) | dict(visit.given if errors else {}),
+        }
+    return visit.page(
+        "limits",
+        status,
+        problem=problem,
+        done=visit.request.query_params.get("done"),
+        errors=errors or {},
+        path=str(visit.config),
+        exists=visit.config.exists(),
+        most_lessons=_MOST_LESSONS,
+        triggers=TRIGGERS,
+        defaults=DEFAULTS,
+        **shown,
+    )
+
+
+def _on_file(handle: Callable[[Visit, Snapshot], Response]) -> Callable[[Visit], Response]:
+    """Give a handler the file, and say why if it changed nothing."""
+
+    @wraps(handle)
+    def guarded(visit: Visit) -> Response:
+        try:
+            snapshot = read(visit.config)
+            if visit.request.method == "POST" and visit.given.get("version") != snapshot.version:
+                raise Conflict
+            return handle(visit, snapshot)
+        except Conflict:
+            return overview(visit, 409, ("problem.conflict", ""))
+        except SettingsError as error:
+            return overview(visit, 422, ("problem.refused", error))
+        except OSError as error:
+            return overview(visit, 500, ("problem.unwritten", error.strerror))
+
+    return guarded
+
+
+def _find(visit: Visit, snapshot: Snapshot) -> Row:
+    wanted = visit.given.get("provider"), visit.given.get("model")
+    for row in rows_of(snapshot):
+        if (row.provider, row.model) == wanted:
+            return row
+    raise Conflict  # it was there when the link was made
+
+
+def _saved(visit: Visit, snapshot: Snapshot, changes: Changes, focus: str | None) -> Response:
+    save(visit.config, snapshot, changes)
+    return go("limits", done="saved", focus=focus)
+
+
+@_on_file
+def save_triggers(visit: Visit, snapshot: Snapshot) -> Response:
+    changed, errors = changed_by(visit.given, snapshot.file.settings)
+    if errors:
+        return overview(visit, 422, ("problem.fields", ""), errors)
+    return _saved(visit, snapshot, {(key,): value for key, value in changed.items()}, None)
+
+
+@_on_file
+def switch(visit: Visit, snapshot: Snapshot) -> Response:
+    row = _find(visit, snapshot)
+    return _saved(visit, snapshot, row.switched(visit.given.get("to") == "on"), row.name)
+
+
+@_on_file
+def remove(visit: Visit, snapshot: Snapshot) -> Response:
+    row = _find(visit, snapshot)
+    if visit.request.method == "POST":
+        return _saved(visit, snapshot, row.removed(), None)
+    return visit.page("remove", row=row, snapshot=snapshot)
+
+
+@_on_file
+def edit_row(visit: Visit, snapshot: Snapshot) -> Response:
+    """The form for the row that `provider` and `model` name, or for a new one."""
+    given = visit.given
+    row = _find(visit, snapshot) if "provider" in given else None
+    own, hosts = (row.own, row.hosts) if row else ({}, [])
+    form = as_form(own) | {"name": "", "pattern": "", "hosts": ", ".join(hosts)}
+    errors: dict[str, str] = {}
+    if visit.request.method == "POST":
+        changed, errors = changed_by(given, own)
+        path = row.path if row else _new_path(given, snapshot, errors)
+        changes: dict[tuple[str, ...], Any] = {path[:2]: {}, path: {}}
+        if given.get("hosts", form["hosts"]) != form["hosts"]:
+            typed = re.findall(r"[^\s,，、]+", given["hosts"])
+            if not all(map(_HOST.fullmatch, typed)):
+                errors["hosts"] = "error.hosts"
+            table = snapshot.file.rows.get(path[1].strip().lower())
+            earlier = (
+                table.hosts if table and not row else []
+            )  # a new model's provider keeps its own
+            changes[*path[:2], "hosts"] = list(dict.fromkeys(earlier + typed)) or None
+        changes |= {(*path, key): value for key, value in changed.items()}
+        if not errors:
+            return _saved(visit, snapshot, changes, " / ".join(path[1::2]))
+        form |= given
+    return visit.page(
+        "row",
+        422 if errors else 200,
+        problem=("problem.fields", "") if errors else None,
+        row=row,
+        snapshot=snapshot,
+        form=form,
+        errors=errors,
+        caps=CAPS,
+        triggers=TRIGGERS,
+        names=sorted({*presets(), *snapshot.file.rows}),
+    )
+
+
+def _new_path(
+    given: Mapping[str, str], snapshot: Snapshot, errors: dict[str, str]
+) -> tuple[str, ...]:
+    name, model = given.get("name", "").strip(), given.get("pattern", "").strip()
+    rows = [row for row in rows_of(snapshot) if row.provider.strip().lower() == name.lower()]
+    if not (_PROVIDER.fullmatch(name) and _is_name(name)):
+        errors["name"] = "error.name"
+    elif not _is_name(model):
+        errors["pattern"] = "error.pattern"
+    elif any((row.model or "").lower() == model.lower() for row in rows):
+        errors["pattern" if model else "name"] = "error.taken"
+    table = ("providers", rows[0].provider if rows else name)
+    return (*table, "models", model) if model else table
+
+
+def _is_name(text: str) -> bool:
+    return text.isprintable() and len(text) <= _MOST_NAME_CHARS
+
+
+def forget(visit: Visit) -> Response:
+    try:
+        lessons.forget(visit.store, visit.given.get("id", ""))
+    except StoreError as error:
+        return overview(visit, 503, ("problem.store", error))
+    return go("limits", done="forgotten")
