@@ -112,7 +112,9 @@ class Replay:
             return lambda request: model.answer(self._last_images(request))
         options: dict[str, Any] = {
             **asdict(self.settings),
-            "enabled": True, "inline_urls": False, "summary_model": None,
+            "enabled": True,
+            "inline_urls": False,
+            "summary_model": None,
             **({"strategy": policy} if policy in STRATEGIES else _ONE_AT_A_TIME),
             "config": os.devnull,  # the settings above are resolved already
             "format": self.history.format.name,

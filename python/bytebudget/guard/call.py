@@ -63,8 +63,8 @@ class Call:
     def _load(self) -> None:
         records = self.records
         records.load()
-        if records.traces:
-            self.quirks = records.traces[0].quirks
+        if last := records.last:
+            self.quirks = last.quirks
         if records.lessons:
             self.tighten({key: lesson.value for key, lesson in records.lessons.items()})
         if self.quirks.window:

@@ -10,7 +10,7 @@ from bytebudget.cache.breakpoints import carry_marker
 from bytebudget.events import Event
 from bytebudget.guard.call import Call
 from bytebudget.guard.flow import Flow
-from bytebudget.guard.records import Recent
+from bytebudget.guard.records import STEPS_BACK, Recent
 from bytebudget.guard.recovery import MOST_SENDS, Recovery
 from bytebudget.guard.shaping import Extremes, Shaped
 from bytebudget.guard.summaries import (
@@ -27,8 +27,6 @@ from bytebudget.history.model import History
 from bytebudget.history.transcript import transcript
 from bytebudget.history.weight import Weight
 from bytebudget.limits.settings import Settings, show_size
-
-_STEPS_BACK = 3
 
 
 @dataclass(frozen=True)
@@ -142,7 +140,7 @@ class Compaction:
         if self.cause is not MANUAL and history.roles[-1] == "model":
             starts = starts[:-1]  # a prefill is no step
         earliest = history.lead + (done.cut if done else 0)
-        cuts = [start for start in starts[::-1][:_STEPS_BACK] if start > earliest]
+        cuts = [start for start in starts[::-1][:STEPS_BACK] if start > earliest]
         window = call.settings.window
         return cuts[:1] + [c for c in cuts[1:] if window and sum(history.tokens[c:]) < window / 2]
 

@@ -5,6 +5,7 @@ layouts are part of the stored format: a change that old records cannot be read 
 `VERSION` and a migration.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -17,7 +18,8 @@ from bytebudget.limits.learned import Learned, Lesson
 from bytebudget.store import Kind, Store
 
 VERSION = 1
-_TRACES = 4
+STEPS_BACK = 8
+"""How many of a conversation's last calls are looked up."""
 
 T = TypeVar("T")
 
@@ -89,12 +91,11 @@ class Records:
         cuts = sorted(history.starts + history.questions[1:-1]) if rolling else history.starts
         self._unique = first_unique(history) if cuts else 0
         self._checkpoint_keys = list(map(self._checkpoint_key, reversed(cuts)))
-        ends = history.ends[: -_TRACES - 1 : -1]
+        ends = history.ends[: -STEPS_BACK - 2 : -1]
         self._trace_keys = [Kind.TRACE + chain[end - lead] + scope[32:] for end in ends]
 
         self.checkpoint: Checkpoint | None = None
-        self.traces: list[Trace] = []
-        """Of this conversation's last calls, newest first."""
+        self._traces: list[bytes] = []
         self.lessons: dict[str, Lesson] = {}
         self.peak = Peak()
 
@@ -110,10 +111,19 @@ class Records:
         if learned := _decode(found.pop(limits, None), Learned):
             self.lessons = learned.current()
         self.peak = _decode(found.pop(peak, None), Peak) or self.peak
-        self.traces = [t for key in self._trace_keys if (t := _decode(found.pop(key, None), Trace))]
+        self._traces = [found.pop(key) for key in self._trace_keys if key in found]
         if found:
             stored = (_decode(found.get(key), Checkpoint) for key in self._checkpoint_keys)
             self.checkpoint = next(filter(None, stored), None)
+
+    @property
+    def traces(self) -> Iterator[Trace]:
+        """Of this conversation's last calls, newest first."""
+        return filter(None, (_decode(value, Trace) for value in self._traces))
+
+    @property
+    def last(self) -> Trace | None:
+        return _decode(self._traces[0], Trace) if self._traces else None
 
     def anchored_tokens(self, sent: History) -> int | None:
         """The count reported for the longest prefix of `sent`, plus an estimate of the rest."""

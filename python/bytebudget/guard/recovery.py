@@ -191,7 +191,7 @@ class Recovery:
             if media.data is not None
             and repair.mend(media.data, repair.suspect(media.data, sent.header(media))) is None
         ]
-        if not broken and suspects and not (refusal.where or self.call.records.traces):
+        if not broken and suspects and not (refusal.where or self.call.records.last):
             # With no accepted request to go by, the newest first and then the older half.
             broken = (
                 suspects[-1:] if not self.call.quirks.refused else suspects[len(suspects) // 2 :]
@@ -223,8 +223,8 @@ class Recovery:
         for depth in range(len(refusal.where), 0, -1):
             if named := [m for m in images if indices[m][:depth] == refusal.where[:depth]]:
                 return named
-        history, traces = self.call.history, self.call.records.traces
-        new = len(history.messages) - history.lead - traces[0].given if traces else inf
+        history, last = self.call.history, self.call.records.last
+        new = len(history.messages) - history.lead - last.given if last else inf
         return [m for m in images if m.path[0] >= len(sent.messages) - new] or images
 
     def _blame(self, culprits: list[Media]) -> bool:

@@ -1,0 +1,164 @@
+"""`fit` and `send`, warm (the same objects each call) and cold (reloaded from JSON each call)."""
+
+import asyncio
+import subprocess
+import sys
+import time
+import timeit
+import tracemalloc
+import uuid
+
+import orjson
+import pytest
+from bytebudget import Guard
+from bytebudget.guard import pipeline
+from bytebudget.store import Store
+
+from benches import shapes
+from tests.wires import CHAT, WIRES, png
+
+MB = 10**6
+REPLY = CHAT.reply("Done.", 1000, 900)
+
+
+def guard(**settings):
+    return Guard(namespace=uuid.uuid4().hex, **settings)
+
+
+@pytest.fixture(scope="module")
+def founding():
+    return shapes.founding_case()
+
+
+def reloader(request):
+    saved = orjson.dumps(request)
+    return lambda: orjson.loads(saved)
+
+
+def agent(size, wire=CHAT):
+    """Mostly screenshots of 700 KB, with 3 KB of text a step."""
+    if size < MB:
+        return shapes.small()
+    return wire.request(wire.agent(size // 930_000, 693_000, text=3000))
+
+
+@pytest.mark.parametrize("state", ["warm", "cold"])
+def test_fit_the_founding_case(race, targets, founding, state):
+    fit = guard(limit="16MiB").fit
+    setup = reloader(founding) if state == "cold" else lambda: founding
+    seconds = race(fit, setup=setup, rounds=8 if state == "cold" else 30, orjson=orjson.dumps)
+    what = f"fit, the founding case under 16 MiB, {state}"
+    targets.note(what, seconds["ours"] * 1000, " ms")
+    goal = 15 if state == "warm" else 1
+    targets.at_least(
+        f"{what}, against orjson.dumps", seconds["orjson"] / seconds["ours"], goal, "x"
+    )
+
+
+@pytest.mark.parametrize("state", ["warm", "cold"])
+@pytest.mark.parametrize("size", [4000, MB, 50 * MB, 500 * MB], ids=["4KB", "1MB", "50MB", "500MB"])
+def test_fit_and_send_at_each_size(race, targets, request, size, state):
+    history, ours = agent(size), guard(limit="16MiB", strategy="offload")
+    setup = reloader(history) if state == "cold" else lambda: history
+    seconds = race(
+        lambda body: ours.send(body, lambda _: REPLY),
+        setup=setup,
+        rounds=2 if size > 50 * MB else 10 if size > MB else 200,
+        fit=ours.fit,
+        orjson=orjson.dumps,
+    )
+    for name, key in (("send", "ours"), ("fit", "fit"), ("orjson.dumps", "orjson")):
+        targets.note(f"{name}, {request.node.callspec.id}", seconds[key] * 1000, " ms")
+
+
+@pytest.mark.parametrize("wire", WIRES, ids=repr)
+def test_fit_in_each_format(race, targets, wire):
+    history, fit = agent(50 * MB, wire), guard(limit="16MiB").fit
+    targets.note(f"fit, 50 MB of {wire}, warm", race(lambda: fit(history))["ours"] * 1000, " ms")
+
+
+@pytest.mark.parametrize(
+    ("shape", "strategy"), [("images", "offload"), ("text", "compact"), ("text", "rolling")]
+)
+def test_ten_times_the_history(race, targets, shape, strategy):
+    def history(steps):
+        if shape == "images":
+            return CHAT.request(CHAT.agent(steps, 20_000))
+        turns = ([CHAT.user(f"Question {n}"), CHAT.answer(f"{n} " * 200)] for n in range(steps))
+        return CHAT.request([*(message for turn in turns for message in turn), CHAT.user("And?")])
+
+    short, long, fit = history(300), history(3000), guard(limit="4MB", strategy=strategy).fit
+    seconds = race(lambda: fit(long), rounds=10, short=lambda: fit(short))
+    what = f"fit, ten times the steps ({shape}, {strategy})"
+    targets.at_most(what, seconds["ours"] / seconds["short"], 12, "x")
+
+
+def test_extra_memory(targets, founding):
+    fit, request = guard(limit="16MiB").fit, reloader(founding)()
+    fit(shapes.small())
+    tracemalloc.start()
+    fit(request)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    targets.at_most("fit, Python memory beside the request", 100 * peak / 50_390_000, 5, "%")
+
+
+@pytest.mark.parametrize("state", ["warm", "cold"])
+def test_the_event_loop_keeps_turning(targets, founding, state):
+    ours = guard(limit="16MiB", strategy="offload")
+    load = reloader(founding) if state == "cold" else lambda: founding
+
+    async def call(_):
+        return REPLY
+
+    async def longest_stall():
+        sending = asyncio.create_task(ours.asend(request, call))
+        longest, last = 0, time.perf_counter()
+        while not sending.done():
+            await asyncio.sleep(0.0002)
+            longest, last = max(longest, time.perf_counter() - last), time.perf_counter()
+        return longest
+
+    stalls = []
+    for _ in range(9):
+        request = load()
+        stalls.append(asyncio.run(longest_stall()))
+    what = f"asend, 50 MB, {state}: longest stall of the loop, median of 9 calls"
+    targets.at_most(what, sorted(stalls)[4] * 1000, 5, " ms")
+
+
+def test_import_and_one_estimate(targets):
+    code = "import time; t = time.perf_counter(); import bytebudget; "
+    code += "bytebudget.estimate({'messages': []}); print(time.perf_counter() - t)"
+    seconds = min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
+    targets.at_most("import bytebudget and one estimate", seconds * 1000, 30, " ms")
+
+
+def test_the_monitor_and_the_usage_record(race, targets, monkeypatch):
+    ours, request = guard(), shapes.small()
+
+    def send():
+        ours.send(request, lambda _: REPLY)
+
+    whole = race(send, rounds=20, calls=100)["ours"]
+    monkeypatch.setattr(pipeline, "_follow", lambda *_: None)
+    monkeypatch.setattr(pipeline.Call, "record", lambda *_, **__: None)
+    without = min(timeit.repeat(send, number=100, repeat=20)) / 100
+    targets.at_most(
+        "the monitor and the usage record, a small call", (whole - without) * 1e6, 50, " µs"
+    )
+
+
+def test_store_round_trips(targets, monkeypatch):
+    reads = []
+    for name in ("get", "add"):
+        original = getattr(Store, name)
+        monkeypatch.setattr(Store, name, lambda *a, f=original: reads.append(1) or f(*a))
+    ours, messages, most = guard(limit=400_000), CHAT.agent(0), 0
+    for n in range(40):
+        messages += CHAT.step(n, "ok", CHAT.image(png(20_000, n)))
+        sends = []
+        reads.clear()
+        ours.send(CHAT.request(messages), lambda _, sends=sends: sends.append(1) or REPLY)
+        most = max(most, len(reads) if len(sends) == 1 else 0)
+    targets.at_most("store round trips on a call that needs no compaction", most, 1)
