@@ -151,7 +151,9 @@ def test_offers_and_forgetting_a_learned_limit(site):
         press(page, f"Add {name}")
         expect(page.get_by_role("switch", name=name)).to_be_checked()
         expect(page.get_by_role("button", name=f"Add {name}")).to_have_count(0)
-    expect(page.get_by_role("row", name="vercel")).to_contain_text("4.5 MB")
+    expect(page.get_by_role("row", name="vercel")).to_contain_text(
+        re.compile("No host.*4.5 MB", re.S)
+    )
     press(page, "small.example", "switch")
     assert site.guard.fit(CHAT.request(CHAT.agent(40, 10**6)), **where).actions == ()
 

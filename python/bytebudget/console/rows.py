@@ -46,6 +46,12 @@ class Row:
     def settings(self) -> dict[str, Any]:
         return self.inherited | self.own
 
+    @property
+    def is_hostless(self) -> bool:
+        """Whether it is a preset for a kind of gateway, which no traffic finds by itself."""
+        preset = presets().get(self.provider.strip().lower())
+        return bool(preset and not (preset.get("hosts") or self.hosts) and self.model is None)
+
     def switched(self, on: bool) -> Changes:
         """Off and on again leaves the file as it was."""
         return {(*self.path, "enabled"): None if on and self.inherited["enabled"] else on}
