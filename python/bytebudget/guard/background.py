@@ -1,6 +1,5 @@
 """Summaries that run after the reply: bounded in number and time, and never holding up exit."""
 
-import asyncio
 import contextvars
 import os
 import threading
@@ -32,7 +31,7 @@ class _Slots:
     def start_afresh(self) -> None:
         self.lock = threading.RLock()
         self.deadlines: dict[Future[None], tuple[bytes, float]] = {}
-        self.tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+        self.tasks: set[object] = set()  # a loop holds its tasks only weakly
 
     def take(self, job: Job) -> Future[None] | None:
         """A thread that is past its deadline keeps its slot, but no longer stands in the way."""
@@ -101,6 +100,8 @@ class Background:
             end("no thread could be started")
 
     def in_task(self, job: Job, transport: Transport) -> None:
+        import asyncio  # slow to import, and already loaded if it is in use
+
         loop = asyncio.get_running_loop()
         if not (started := self._start(job)):
             return

@@ -5,6 +5,7 @@ import time
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,6 +68,8 @@ def parse_file(text: str, keywords: Mapping[str, Any] | None = None) -> Settings
             raise SettingsError(f"{where}{error}", error.key) from None
         return settings
 
+    if near := get_close_matches("providers", top.keys() - {"providers"}, n=1, cutoff=0.75):
+        raise SettingsError(unknown("table", near[0], {"providers": None}), near[0])
     providers = _tables(top.pop("providers", {}), "providers")
     file = SettingsFile(checked("", top))
     for name, table in providers.items():
@@ -115,15 +118,18 @@ class Config:
         self._optional = path is None
         self._provider = provider and provider.strip().lower()
         self._stamp = self._stat()
+        self._problem: str | None = None
         self._state = (self._read(), dict[tuple[str, str, str], Resolved]())
 
     def resolve(self, host: str, model: str, format: str, warn: Callable[[str], None]) -> Resolved:
         if (stamp := self._stat()) != self._stamp:
             self._stamp = stamp
             try:
-                self._state = (self._read(), {})
+                self._state, self._problem = (self._read(), {}), None
             except SettingsError as error:
-                warn(f"{error}; keeping the last good settings")
+                if str(error) != self._problem:
+                    warn(f"{error}; keeping the last good settings")
+                self._problem = str(error)
         file, resolved = self._state
         if (found := resolved.get((host, model, format))) is None:
             if len(resolved) >= _MOST_RESOLVED:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta
@@ -154,6 +154,8 @@ def _convert(key: str, value: object) -> object:
         value = value.strip().lower()
     elif key == "redact" and isinstance(value, list | tuple):
         value = [_pattern(p) if isinstance(p, str | re.Pattern) else p for p in value]
+    if get_origin(_TYPES[key]) is Literal and value not in get_args(_TYPES[key]):
+        raise ValueError(f"expected one of {', '.join(get_args(_TYPES[key]))}")
     return msgspec.convert(value, _TYPES[key], strict=False)
 
 

@@ -1,0 +1,205 @@
+import os
+from typing import get_type_hints
+
+import pytest
+from bytebudget import Guard, SettingsError
+from bytebudget.guard.options import Options
+from bytebudget.limits.presets import preset_settings, presets
+from bytebudget.limits.settings import Settings
+
+from tests.provider import Provider
+from tests.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, images_in
+
+HELLO = CHAT.request([CHAT.user("Hello.")])
+FILE = """# Our gateways
+limit = "30MB"
+
+[providers.deepseek]
+limit = "16MiB"
+
+[providers.deepseek.models."deepseek-*"]
+limit = "8MiB"
+
+[providers.deepseek.models.deepseek-flash]
+limit = "4MiB"
+
+[providers.office]
+hosts = ["*.office.example"]
+limit = 5000
+
+[providers."localhost:8080"]
+limit = 6000
+"""
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "bytebudget.toml"
+
+
+def limit_at(guard, url, model="other"):
+    return guard.fit(HELLO | {"model": model}, url=url).limit
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [
+        (4096, 4096),
+        ("4096", 4096),
+        ("16MiB", 16 * 2**20),
+        (" 16 mib ", 16 * 2**20),
+        ("16MB", 16_000_000),
+        ("10.5 MiB", 11_010_048),
+        ("64kb", 64_000),
+        ("1_000 B", 1000),
+        (16e6, 16_000_000),
+    ],
+)
+def test_sizes(given, size):
+    assert Guard(limit=given).fit(HELLO).limit == size
+
+
+@pytest.mark.parametrize(
+    ("options", "key", "words"),
+    [
+        ({"limit": "16M"}, "limit", "unit must be"),
+        ({"limit": "1,5 MB"}, "limit", "expected a size"),
+        ({"limit": "4.5"}, "limit", "needs a unit"),
+        ({"limit": 0}, "limit", ">= 1"),
+        ({"limit": True}, "limit", "bool"),
+        ({"limt": 5}, "limt", "did you mean 'limit'"),
+        ({"strategy": "trim"}, "strategy", "one of compact, offload, rolling"),
+        ({"min_fill": 1.5}, "min_fill", "<= 1"),
+        ({"redact": ["("]}, "redact", "missing"),
+        ({"image_target": "2MiB"}, "image_target", "below image_threshold"),
+        ({"provider": "antropic"}, "provider", "did you mean 'anthropic'"),
+        ({"format": "chat"}, "format", "openai-chat"),
+        ({"config": "absent.toml"}, "config", "No such file"),
+        ({"on_event": []}, "on_event", "list"),
+        ({"separators": (",",)}, "separators", "two strings"),
+    ],
+)
+def test_bad_settings_fail_at_construction_and_name_the_key(options, key, words):
+    with pytest.raises(SettingsError, match=words) as raised:
+        Guard(**options)
+    assert raised.value.key == key
+    assert key in str(raised.value) or key == "config"
+
+
+def test_the_first_that_applies(file):
+    deepseek = "https://api.deepseek.com/chat/completions"
+    assert limit_at(Guard(), deepseek) == 48 * 2**20
+    file.write_text(FILE)
+    guard = Guard()
+    assert limit_at(Guard(limit=9000), deepseek, "deepseek-flash") == 9000
+    assert limit_at(guard, deepseek, "DeepSeek-Flash") == 4 * 2**20
+    assert limit_at(guard, deepseek, "deepseek-pro") == 8 * 2**20
+    assert limit_at(guard, deepseek) == 16 * 2**20
+    assert limit_at(guard, "https://LLM.office.example:8443/v1") == 5000
+    assert limit_at(Guard(provider="office"), None) == 5000
+    assert limit_at(guard, "http://localhost:8080") == 6000
+    assert limit_at(guard, "http://localhost:9090") == 30_000_000
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        FILE.encode("utf-8-sig"),
+        FILE.replace("\n", "\r\n").encode(),
+        FILE.replace("\n", "  \n    ").encode(),
+        FILE.replace("16MiB", "16 mib")
+        .replace("providers.deepseek", "providers.DeepSeek")
+        .encode(),
+    ],
+    ids=["BOM", "CRLF", "indented", "letter case"],
+)
+def test_a_file_as_people_save_it(file, saved):
+    file.write_bytes(saved)
+    assert limit_at(Guard(), "api.deepseek.com") == 16 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            "[providers.a]\nmax_imgs = 3",
+            r"\[providers.a\] unknown setting 'max_imgs'; did you mean 'max_images'",
+        ),
+        ("limit = 16MiB", "line 1"),
+        ("providers = 3", "must hold tables"),
+        ("[provider.a]\nlimit = 3", "did you mean 'providers'"),
+        ('[providers.a]\nhosts = "a.example"', "must be a list"),
+        ("[providers.a]\n[providers.A]", "twice"),
+    ],
+)
+def test_a_broken_file_is_named_with_the_cause(file, text, words):
+    file.write_text(text)
+    with pytest.raises(SettingsError, match=f"bytebudget.toml: .*{words}"):
+        Guard()
+
+
+def test_an_edit_applies_at_once_and_a_broken_one_keeps_the_last_good_settings(file, events):
+    guard = Guard(on_event=events.append)
+    for limit in (1000, 2000, 3000):
+        file.write_text(f"limit = {limit}")
+        assert limit_at(guard, None) == limit
+    file.write_text("limit = ")
+    assert limit_at(guard, None) == 3000
+    os.utime(file, (0, 0))
+    assert [limit_at(guard, None) for _ in range(3)] == [3000] * 3
+    assert [event.reason for event in events] == ["settings"]
+    file.unlink()
+    assert limit_at(guard, None) is None
+
+
+def test_a_row_that_is_switched_off_passes_requests_through(file):
+    file.write_text('[providers."a.example"]\nenabled = false\nlimit = 1000')
+    provider, request = Provider(), CHAT.request(CHAT.agent(5, 5000))
+    assert Guard().fit(request, url="a.example").request is request
+    Guard().send(request, provider, url="a.example")
+    assert provider.received[0].request is request
+
+
+@pytest.mark.parametrize(
+    ("wire", "url", "limit", "images"),
+    [
+        (CHAT, "https://my.openai.azure.com/openai/deployments/d/chat/completions", None, 20),
+        (ANTHROPIC, "https://api.anthropic.com/v1/messages", 128_000_000, 51),
+        (
+            ANTHROPIC,
+            "https://us-east5-aiplatform.googleapis.com/v1/projects/p/publishers/anthropic/models/claude:rawPredict",
+            30_000_000,
+            51,
+        ),
+        (
+            BEDROCK,
+            "https://bedrock-runtime.us-east-1.amazonaws.com/model/m/converse",
+            25_000_000,
+            20,
+        ),
+        (
+            GEMINI,
+            "https://generativelanguage.googleapis.com/v1beta/models/m:generateContent",
+            20_000_000,
+            51,
+        ),
+    ],
+)
+def test_presets_go_by_host_and_route(wire, url, limit, images):
+    fitted = Guard().fit(wire.request(wire.agent(51, 300)), url=url)
+    assert fitted.limit == limit
+    assert images - 12 < len(images_in(fitted.request)) <= images
+
+
+@pytest.mark.parametrize("name", presets())
+def test_each_preset_is_valid_and_has_a_source(name):
+    assert presets()[name]["source"]
+    for row in presets()[name].get("when", [{}]):
+        model, format = row.get("models", ["m"])[0], row.get("formats", [""])[0]
+        assert Settings(**preset_settings(name, model, format)) != Settings()
+
+
+def test_the_typed_keywords_are_the_settings():
+    assert set(Settings.__struct_fields__) <= set(get_type_hints(Options))
+    assert Guard(**dict.fromkeys(get_type_hints(Options))).fit(HELLO).request is HELLO
