@@ -1,6 +1,25 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, final
 
+__all__ = [
+    "Header",
+    "Layout",
+    "Raster",
+    "Survey",
+    "chain",
+    "digest",
+    "estimate",
+    "from_base64",
+    "measure",
+    "payload_start",
+    "plain",
+    "read_header",
+    "survey",
+    "sweep",
+    "to_base64",
+    "tokens",
+]
+
 def measure(
     request: object, /, *, ensure_ascii: bool = False, separators: tuple[str, str] = (",", ":")
 ) -> int:
