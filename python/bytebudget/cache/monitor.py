@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from bytebudget import _core
 from bytebudget.history.model import History
 
 _DIGEST = 32
@@ -112,12 +111,13 @@ def _weight(seen: Seen) -> int:
 
 
 def follow(
-    given: History, sent: History, scope: bytes, tail: int | None
+    given: History, sent: History, scope: bytes, chain: list[bytes], tail: int | None
 ) -> tuple[Change, bool] | None:
     """How `sent` differs from this conversation's last request, and whether the guard caused that.
 
     Args:
         scope: The namespace and the model.
+        chain: A hash of each prefix of `given` after its system prompt.
         tail: Where in `sent` the next call may rewrite it, if not after its last reply.
     """
     outline = Outline.of(given)
@@ -125,8 +125,7 @@ def follow(
     lead, starts, digests = given.lead, given.starts, given.digests
 
     def whole(end: int) -> bytes:
-        opening = outline.messages[: (end - lead) * _DIGEST]
-        return _core.digest([scope, outline.system, opening])
+        return b"".join([scope, chain[end - lead], outline.system])
 
     def by_replies(count: int) -> bytes:
         """Applications edit and trim all else, but seldom the model's last two replies."""

@@ -196,7 +196,7 @@ def _follow(call: Call, shaped: Shaped) -> str | None:
     if call.history.is_partial:
         return None
     tail = sent.questions[-1] if rolls and sent.questions else None
-    followed = monitor.follow(call.history, sent, call.records.scope, tail)
+    followed = monitor.follow(call.history, sent, call.records.scope, call.records.chain, tail)
     if followed is None:
         return None
     change, by_guard = followed

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 from bytebudget import _core
-from bytebudget.formats.base import Dialect, Format, Role
+from bytebudget.formats.base import Dialect, Format
 from bytebudget.formats.draft import Json
 from bytebudget.formats.media import Media
 from bytebudget.history.weight import Weight
@@ -63,10 +63,25 @@ class History:
         self.marker_bytes = survey.marker_bytes
         self.bytes = frame.bytes + sum(self.sizes) + commas + self.marker_bytes
         self._survey = survey
+
+        self.roles = roles = [self.format.role(message) for message in messages]
+        for path, _, _ in survey.media:
+            # Where results take only text, agents send a tool's image as the user.
+            if (index := path[0]) and roles[index] == "user" and roles[index - 1] == "tool":
+                roles[index] = "tool"
+        self.lead = 0
+        """How many system messages open the history."""
+        while self.lead < len(roles) and roles[self.lead] == "system":
+            self.lead += 1
+        self.system = b"".join([frame.system, *self.digests[: self.lead]])
+        """Changes with the system prompt, wherever the format keeps that."""
+        self.starts = [i for i in range(1, len(roles)) if roles[i] == "model" != roles[i - 1]]
+        """The index at which each step starts."""
+        self.ends = [*self.starts, len(messages)]
+        """How many messages each call had, from the first to this one."""
+
         # Built on first use. functools.cached_property takes a lock before Python 3.12.
         self._media: list[Media] | None = None
-        self._roles: list[Role] | None = None
-        self._starts: list[int] | None = None
         self._tokens: list[int] | None = None
         self._text_totals: list[list[int]] | None = None
         self._headers: dict[Media, Header | None] = {}
@@ -106,43 +121,6 @@ class History:
             data = media.data if media.kind == "image" else None
             self._headers[media] = read_header(data) if data else None
         return self._headers[media]
-
-    @property
-    def roles(self) -> list[Role]:
-        if self._roles is None:
-            roles = list(map(self.format.role, self.messages))
-            for path, _, _ in self._survey.media:
-                # Where results take only text, agents send a tool's image as the user.
-                if (index := path[0]) and roles[index] == "user" and roles[index - 1] == "tool":
-                    roles[index] = "tool"
-            self._roles = roles
-        return self._roles
-
-    @property
-    def lead(self) -> int:
-        """How many system messages open the history."""
-        for index, role in enumerate(self.roles):
-            if role != "system":
-                return index
-        return len(self.messages)
-
-    @property
-    def system(self) -> bytes:
-        """Changes with the system prompt, wherever the format keeps that."""
-        return b"".join([self.frame.system, *self.digests[: self.lead]])
-
-    @property
-    def starts(self) -> list[int]:
-        """The index at which each step starts."""
-        if self._starts is None:
-            pairs = enumerate(pairwise(self.roles), 1)
-            self._starts = [i for i, (before, role) in pairs if role == "model" != before]
-        return self._starts
-
-    @property
-    def ends(self) -> list[int]:
-        """How many messages each call had, from the first to this one."""
-        return [*self.starts, len(self.messages)]
 
     def call_of(self, index: int) -> int:
         """The end of the first call that held the message at `index`."""

@@ -90,6 +90,8 @@ class _Replay:
         self.growth = dict(growth)
         self.plan = Plan()
         self.placeholders: dict[Media, str] = {}
+        self.left: dict[Media, int] = {}
+        """The bytes that stay where each piece of media was."""
         self.gauges: list[_Gauge] = []
 
     def run(self, unwanted: Mapping[Media, str], window: int | None) -> Plan:
@@ -176,10 +178,11 @@ class _Replay:
         return self.placeholders[media]
 
     def _saving(self, media: Media) -> int:
-        part = self.history.format.text_part(self._placeholder(media))
-        nested = media.stand_in or not media.repairable or media.kind != "image"
-        left = self.history.measure(part) + (_STAND_IN_BYTES if nested else 0)
-        return media.size + self.growth.get(media, 0) - left
+        if media not in self.left:
+            part = self.history.format.text_part(self._placeholder(media))
+            nested = media.stand_in or not media.repairable or media.kind != "image"
+            self.left[media] = self.history.measure(part) + (_STAND_IN_BYTES if nested else 0)
+        return media.size + self.growth.get(media, 0) - self.left[media]
 
     def _tokens(self, media: Media) -> int:
         left = _core.tokens(self._placeholder(media)) + _PART_TOKENS
