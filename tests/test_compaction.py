@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import pytest
 from bytebudget import CompactionError, Guard, compaction_request, namespace
+from bytebudget.store import Store
 
 from benches.shapes import founding_case
 from tests.provider import SUMMARY, Provider, Refusal, count_tokens, grow, rewrites
@@ -612,3 +613,51 @@ def test_with_server_side_state_the_body_is_fitted_and_not_summarised():
     Guard(limit=200_000, window=1000).send(request, provider)
     assert (provider.summaries, provider.refused) == ([], [])
     assert Guard().compact(request, provider).actions[0].reason == "server_state"
+
+
+def test_a_common_last_step_does_not_tie_two_conversations():
+    provider, guard = Provider(), Guard(limit=50_000)
+    for first in (0, 100):
+        ending = [CHAT.answer("Shall I go ahead?"), CHAT.user("Yes.")]
+        guard.send(CHAT.request([*CHAT.agent(26, text=2000, first=first), *ending]), provider)
+        assert SUMMARY in text_in(provider.calls[-1].request)
+
+
+def test_a_caller_that_comes_second_by_a_moment_uses_the_checkpoint(monkeypatch):
+    request, first, second = CHAT.request(CHAT.agent(26, text=2000)), Provider(), Provider()
+    get = Store.get
+
+    def overtaken(store, keys):
+        monkeypatch.undo()
+        found = get(store, keys)
+        Guard(limit=50_000).send(request, first)
+        return found
+
+    monkeypatch.setattr(Store, "get", overtaken)
+    Guard(limit=50_000).send(request, second)
+    assert [got.body for got in second.received] == [first.calls[0].body]
+
+
+def test_a_canned_greeting_and_example_do_not_make_a_history_unique():
+    opening = [CHAT.answer(words(500)), CHAT.user("For example?"), CHAT.answer(words(500, 1))]
+    messages = [*opening, *chat_about_screens(2)]
+    Guard().compact(CHAT.request(messages, system="Ada"), Provider())
+    assert not Guard().fit(CHAT.request(messages, system="Bo")).actions
+
+
+def test_user_text_beside_a_tool_result_is_quoted_too():
+    messages = ANTHROPIC.agent(4)
+    messages[4]["content"].append(ANTHROPIC.text("Leave the header alone."))
+    fitted = Guard().compact(ANTHROPIC.request(messages), Provider(ANTHROPIC))
+    assert notes_in(fitted.request)[0].endswith("Leave the header alone.")
+
+
+def test_a_lone_surrogate_in_a_quoted_request():
+    request = CHAT.request(CHAT.agent(3, task="Fix \ud83d it."))
+    fitted = Guard().compact(request, lambda _: CHAT.reply(SUMMARY, 0, 0))
+    assert notes_in(fitted.request)[0].endswith("Fix ? it.")
+
+
+def test_an_async_summariser_under_a_sync_call_is_named_as_the_cause():
+    with pytest.raises(CompactionError, match="async summariser"):
+        Guard(summarize=Provider().acall).compact(CHAT.request(CHAT.agent(3)), Provider())

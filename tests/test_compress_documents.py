@@ -5,18 +5,16 @@ from io import BytesIO
 
 import pypdf
 import pytest
-from bytebudget.images.documents import counted, page_count
+from bytebudget.images.documents import page_count
 
 from tests.pictures import b64, pdf, uri
 
 
 def test_pages_are_counted_in_every_form():
     file = pdf(101)
-    assert not counted(file)
     assert [page_count(data) for data in (file, b64(file), uri(file, "application/pdf"))] == [
         101
     ] * 3
-    assert counted(file)
 
 
 def test_a_missing_total_or_a_broken_index_is_worked_round():

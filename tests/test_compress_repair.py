@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from bytebudget.images import decode
 from bytebudget.images.header import base64_length, file_bytes, read_header
-from bytebudget.images.repair import diagnose, mend, mended, shrink, suspect
+from bytebudget.images.repair import diagnose, mend, shrink, suspect
 from bytebudget.limits.presets import preset_settings
 from bytebudget.limits.settings import Settings
 from PIL import Image
@@ -150,7 +150,7 @@ def test_corrupt_images_need_no_work(file):
         header = read_header(data)
         faults = [fault_of(data), suspect(data, header), shrink(data, header, Settings(), 9000)]
         for fault in faults:
-            assert (fault.reason, mended(data, fault), mend(data, fault)) == ("corrupt", True, None)
+            assert (fault.reason, mend(data, fault)) == ("corrupt", None)
 
 
 @pytest.mark.parametrize("file", [PNG, FLAT_PNG, JPEG, save(photo(300, 200), "GIF")], ids=range(4))
@@ -202,13 +202,11 @@ def test_an_image_is_processed_once(monkeypatch):
     calls, real = [], decode.decode
     monkeypatch.setattr(decode, "decode", lambda *args: calls.append(1) or real(*args))
     file = save(noise(500, 500, seed=99), "BMP")
-    fault = fault_of(b64(file))
-    assert not mended(b64(file), fault)
+    assert fault_of(b64(file))
     assert not calls
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: mend(b64(file), fault_of(b64(file))), range(8)))
     assert all(result.data is results[0].data for result in results)
-    assert mended(b64(file), fault)
     assert len(calls) == 1
 
 

@@ -1,5 +1,6 @@
 import copy
 import json
+import random
 import re
 import subprocess
 import sys
@@ -319,3 +320,66 @@ def test_a_request_that_cannot_be_read_goes_as_it_is(request_):
     assert fitted.request is request_
     assert [event.reason for event in fitted.actions] == ["unreadable"]
     assert "secret" not in fitted.actions[0].message
+
+
+def test_a_refused_document_moves_no_earlier_decision():
+    guard = offload(limit="1MB", max_pdf_pages=100)
+    for steps in (7, 10):
+        messages = ANTHROPIC.agent(steps, 120_000)
+        before = guard.fit(ANTHROPIC.request(messages)).request["messages"]
+        messages += ANTHROPIC.step(99, "ok", ANTHROPIC.pdf(pdf(120) + bytes(300_000)))
+        assert guard.fit(ANTHROPIC.request(messages)).request["messages"][: len(before)] == before
+
+
+def test_what_went_for_the_window_stays_gone_when_the_limit_makes_room():
+    guard, rng, messages, gone = (
+        offload(limit="1MB", window=12_000),
+        random.Random(18),
+        CHAT.agent(0),
+        set(),
+    )
+    for n in range(60):
+        size, side = rng.choice([(2000, 1400), (200_000, 200)])
+        messages += CHAT.step(n, "ok", CHAT.image(png(size, n, side, side)))
+        before, gone = gone, set(notes_in(guard.fit(CHAT.request(messages)).request))
+        assert before <= gone
+
+
+def test_text_documents_are_no_images():
+    chunks = [
+        {"type": "document", "source": {"type": "text", "data": f"Chunk {n}"}} for n in range(120)
+    ]
+    request = ANTHROPIC.request(
+        [ANTHROPIC.user("Cite.", *chunks, ANTHROPIC.image(png(900, 0, 3840, 2160)))]
+    )
+    assert not Guard(provider="anthropic", max_images=100).fit(request).actions
+
+
+@pytest.mark.parametrize(
+    ("wire", "more"),
+    [
+        (ANTHROPIC, {"tools": [{"type": "computer_toolset_20260801"}]}),
+        (CHAT, {"cache_control": {"type": "ephemeral"}, "system": "x"}),
+    ],
+)
+def test_the_blocks_tell_the_format_before_any_other_key(wire, more):
+    request = {"model": "m", "messages": wire.agent(8, 120_000), **more}
+    assert offload(limit="1MB").fit(request).bytes < 10**6
+
+
+def test_the_latest_signed_reply_keeps_its_document():
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
+    reply = said("assistant", thought, {"type": "web_fetch_tool_result", "content": FETCHED})
+    request = ANTHROPIC.request([ANTHROPIC.user("Read it."), reply, ANTHROPIC.user("And?")])
+    assert offload(max_documents=0).fit(request).request is request
+
+
+def test_a_cap_that_cannot_be_met_is_a_warning_and_costs_no_image():
+    signed = {"role": "model", "parts": [GEMINI.image(png(500)) | {"thoughtSignature": "a"}] * 5}
+    request = GEMINI.request(
+        [GEMINI.user("Draw."), signed, GEMINI.user("So?", GEMINI.image(png(500, 1)))]
+    )
+    fitted = offload(max_images=3).fit(request)
+    assert fitted.request is request
+    assert "max_images" in fitted.actions[0].message
+    assert "window" in offload(window=99).fit(CHAT.request(CHAT.agent(9))).actions[0].message

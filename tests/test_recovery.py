@@ -390,3 +390,76 @@ def test_a_defective_listener_does_not_stop_the_call(caplog):
     Guard(on_event=lambda event: 1 / 0).send(CHAT.request(CHAT.agent(20, 20_000)), provider)
     assert len(provider.calls) == 1
     assert "on_event raised" in caplog.text
+
+
+@pytest.mark.parametrize("other", [{"summary_model": "small"}, {"summarize": None}], ids=list)
+def test_another_summarisers_limits_are_not_the_conversations(other):
+    small = Provider(window=8192)
+    if "summarize" in other:
+        other = {"summarize": lambda request: small(request)["choices"][0]["message"]["content"]}
+    guard, main = Guard(window=20_000, **other), Provider()
+    request = CHAT.request(CHAT.agent(50, text=2000))
+    guard.send(request, lambda body: (small if body["model"] == "small" else main)(body))
+    assert small.refused
+    assert not guard.fit(CHAT.request(CHAT.agent(25, text=2000, task="Another."))).actions
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "passed_before"),
+    [
+        (413, "Request Entity Too Large", True),
+        (400, "Invalid 'messages[3].content': string too long.", False),
+        (400, "Invalid 'messages': array too long.", False),
+        (400, "We could not parse the JSON body of your request.", False),
+    ],
+)
+def test_a_doubtful_limit_holds_for_its_own_conversation_only(status, message, passed_before):
+    guard, large = Guard(), CHAT.request(CHAT.agent(40, 20_000, task="Another."))
+    if passed_before:
+        guard.send(large, Provider())
+    provider = Provider(rule=refusing(status, message, over(100_000)))
+    grow(guard, provider, 3, screenshots(CHAT, 500), messages=CHAT.agent(9, 10_000, first=50))
+    assert [got.is_summary for got in provider.refused].count(False) == 1
+    assert guard.fit(large).request is large
+
+
+def test_one_call_with_a_huge_output_cap_does_not_shrink_the_window_for_good():
+    def rule(got):
+        if count_tokens(got.request) + got.request["max_tokens"] > 128_000:
+            raise Refusal(400, "This model's maximum context length is 128000 tokens.")
+
+    provider, guard, messages = Provider(rule=rule), Guard(), CHAT.agent(0)
+    for n in range(60):
+        messages += reading(CHAT)(n)
+        guard.send(CHAT.request(messages, max_tokens=125_000 if n == 8 else 1000), provider)
+    assert len(provider.summaries) == 1
+
+
+def test_a_repeated_502_cuts_no_text():
+    provider = Provider(rule=refusing(502, "Bad Gateway", over(100_000)))
+    with pytest.raises(Refusal, match="502"):
+        Guard().send(CHAT.request(CHAT.agent(1, 5000, text=150_000)), provider)
+    assert all(len(got.body) > 150_000 for got in provider.received)
+
+
+def test_after_an_outage_the_summary_is_asked_for_again(events):
+    guard, request = (
+        Guard(limit=50_000, on_event=events.append),
+        CHAT.request(CHAT.agent(26, text=2000)),
+    )
+    with pytest.raises(Refusal, match="429"):
+        guard.send(request, Provider(rule=refusing(429, "Slow down", over(0))))
+    guard.send(request, Provider())
+    assert events.of("compact")
+
+
+def test_documents_that_add_up_to_a_total():
+    def too_much(got):
+        return sum(map(len, files_in(got.request, b"%PDF"))) > 100_000
+
+    provider = Provider(
+        rule=refusing(400, "PDF documents exceed the maximum size of 100000 bytes", too_much)
+    )
+    grow(Guard(), provider, 6, lambda n: CHAT.step(n, "ok", CHAT.pdf(pdf(1) + bytes(30_000 + n))))
+    assert len(provider.refused) == 1
+    assert len(list(files_in(provider.calls[-1].request, b"%PDF"))) == 2

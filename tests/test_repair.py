@@ -261,3 +261,35 @@ def test_a_remote_image_that_will_be_offloaded_is_not_downloaded(server):  # noq
     )
     assert len(server.seen) == len(images_in(fitted.request)) == 2
     assert "/0.png" in notes_in(fitted.request)[0]
+
+
+def test_no_image_is_given_up_for_growth_that_does_not_come(server):  # noqa: F811
+    messages = CHAT.agent(0)
+    for n in range(4):
+        tall = CHAT.image(png(30_000, n, 1440, 8570))
+        messages += CHAT.step(n, "ok", tall, CHAT.remote(f"{server.url}/{n}.png"))
+    remote = {"inline_urls": True, "allow_hosts": ["127.0.0.1"]}
+    fitted = Guard(limit="1MiB", provider="anthropic", **remote).fit(CHAT.request(messages))
+    assert len(images_in(fitted.request)) == 8
+
+
+def test_the_call_that_lowers_the_pixel_cap_reports_the_rewrite():
+    messages, guard, lost = (
+        [CHAT.user("Look.", CHAT.image(png(900, 0, 3840, 2160)))],
+        Guard(provider="anthropic"),
+        [],
+    )
+    for n in range(22):
+        messages += CHAT.step(n, "ok", CHAT.image(png(300, n, 64, 64)))
+        lost += [n for event in guard.fit(CHAT.request(messages)).actions if event.cache_lost]
+    assert lost == [19]
+
+
+def test_an_image_that_the_provider_will_not_scale_is_scaled_to_the_models_size():
+    messages = [
+        ANTHROPIC.user("Go."),
+        *ANTHROPIC.step(0, "ok", ANTHROPIC.image(png(900, 0, 3840, 2160))),
+    ]
+    messages[2]["content"][0]["toolset_name"] = "computer"
+    fitted = Guard().fit(ANTHROPIC.request(messages, model="claude-opus-4-7"))
+    assert pictures(fitted)[0].size == (2576, 1449)

@@ -272,7 +272,7 @@ def test_a_hung_summary_does_not_hold_up_exit(run):
     code = "from tests.test_rolling import *; import time; guard = rolling(summary_timeout=600); "
     code += f"request = CHAT.request(chat(CHAT, 8)); {run}"
     done = subprocess.run([sys.executable, "-c", code], timeout=60, capture_output=True, check=True)
-    assert not done.stderr
+    assert b"Traceback" not in done.stderr
 
 
 def test_of_two_racing_checkpoints_the_first_wins(held):
@@ -312,3 +312,40 @@ def test_asking_again_gives_the_same_request():
     for _ in range(2):
         send(guard, provider, chat(CHAT, 8))
     assert unmarked(provider.calls[0].request) == unmarked(provider.calls[1].request)
+
+
+@pytest.mark.parametrize("summarised", [True, False], ids=["summarised", "dropped"])
+def test_an_instruction_in_mid_history_outlives_its_turn(summarised):
+    guard, rule = rolling(window=64_000), {"role": "developer", "content": "Never name prices."}
+    messages = chat(CHAT, 9)
+    messages.insert(3, rule)
+    if summarised:
+        send(guard, Provider(), messages[:-2])
+    sent = guard.fit(CHAT.request(messages)).request
+    assert [message["role"] for message in sent["messages"][:3]] == ["system", "user", "developer"]
+    assert guard.fit(sent).request is sent
+
+
+def test_a_caller_that_trims_does_not_pay_for_a_summary_on_every_turn(events):
+    provider, guard = Provider(), rolling(on_event=events.append)
+    for n in range(24):
+        send(guard, provider, chat(CHAT, 10, first=n))
+    assert len(provider.summaries) == 4
+    assert events.of("warning", "checkpoint_missed")
+
+
+def test_a_chat_that_is_mostly_tool_results_is_summarised_too(events):
+    provider = Provider(rule=lambda got: {"text": words(500)} if got.is_summary else None)
+    messages = []
+    for n in range(3):
+        messages += [CHAT.user("Look."), *CHAT.step(n, words(9000)), CHAT.answer("Seen.")]
+    send(rolling(on_event=events.append), provider, [*messages, CHAT.user("And?")])
+    assert events.of("roll")
+
+
+def test_one_hung_conversation_does_not_take_every_slot(held, events):
+    guard = rolling(summary_timeout=0.01, on_event=events.append)
+    for turns in range(8, 14):
+        send(guard, held, chat(CHAT, turns))
+    assert len(held.summaries) <= 2
+    assert len(events.of("warning", "summary_failed")) == 6

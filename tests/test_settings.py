@@ -127,6 +127,7 @@ def test_a_file_as_people_save_it(file, saved):
             r"\[providers.a\] unknown setting 'max_imgs'; did you mean 'max_images'",
         ),
         ("limit = 16MiB", "line 1"),
+        ("[providers.a.models.gpt-4.1]\nlimit = 3", "in quotes"),
         ("providers = 3", "must hold tables"),
         ("[provider.a]\nlimit = 3", "did you mean 'providers'"),
         ('[providers.a]\nhosts = "a.example"', "must be a list"),
@@ -151,6 +152,7 @@ def test_an_edit_applies_at_once_and_a_broken_one_keeps_the_last_good_settings(f
     assert [event.reason for event in events] == ["settings"]
     file.unlink()
     assert limit_at(guard, None) is None
+    assert "is gone" in events[-1].message
 
 
 def test_a_row_that_is_switched_off_passes_requests_through(file):
@@ -203,3 +205,39 @@ def test_each_preset_is_valid_and_has_a_source(name):
 def test_the_typed_keywords_are_the_settings():
     assert set(Settings.__struct_fields__) <= set(get_type_hints(Options))
     assert Guard(**dict.fromkeys(get_type_hints(Options))).fit(HELLO).request is HELLO
+
+
+@pytest.mark.parametrize(
+    "host", ["https://GW.example.com/v1", "gw.example.com/", "gw.example.com:443"]
+)
+def test_a_host_as_people_write_it_beats_an_earlier_pattern(file, host):
+    rows = (
+        '[providers.all]\nhosts = ["*.example.com"]\nlimit = 9000\n[providers.one]\nlimit = 1000\n'
+    )
+    file.write_text(f'{rows}hosts = ["{host}"]')
+    assert limit_at(Guard(), "https://gw.example.com/v1/chat/completions?to=http://b") == 1000
+
+
+def test_a_gateways_preset_is_laid_over_the_hosts():
+    fitted = Guard(provider="Cloudflare").fit(
+        CHAT.request(CHAT.agent(51, 300)), url="a.openai.azure.com"
+    )
+    assert fitted.limit == 100_000_000
+    assert len(images_in(fitted.request)) <= 50
+
+
+@pytest.mark.parametrize(
+    ("model", "bound"),
+    [
+        *[
+            (m, True)
+            for m in ("claude-fable-5-1", "claude-opus-5-5", "us.anthropic.claude-opus-6-v1:0")
+        ],
+        *[
+            (m, False)
+            for m in ("claude-sonnet-4-6", "claude-opus-4-8", "claude-fable-5", "claude-3-7-sonnet")
+        ],
+    ],
+)
+def test_which_models_bind_their_thinking(model, bound):
+    assert Settings(**preset_settings(None, model)).bound_thinking is bound

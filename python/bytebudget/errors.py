@@ -23,4 +23,4 @@ class ImageError(ByteBudgetError, ValueError):
 
 
 class CompactionError(ByteBudgetError):
-    """No summary can be asked for, or none came back."""
+    """No summary can be asked for, or the request for one got an error response."""

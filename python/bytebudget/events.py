@@ -1,6 +1,7 @@
 """What the guard tells the application. Nothing here ever holds text, images or keys."""
 
 import logging
+import traceback
 from dataclasses import dataclass
 from typing import Literal
 
@@ -54,3 +55,9 @@ class Event:
         if self.kind in ("warning", "drop") or self.source == "application":
             return logging.WARNING
         return logging.INFO
+
+
+def origin(error: BaseException) -> str:
+    """An error's type and place. Its message, or its cause's, could quote a conversation."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return type(error).__name__ + (f" in {frames[-1].name}" if frames else "")

@@ -17,7 +17,7 @@ from bytebudget.formats.base import (
 from bytebudget.formats.draft import Draft, Json, Path, dig, without
 from bytebudget.formats.media import Media
 
-_OWN_KEYS = ("system", "anthropic_version", "stop_sequences", "output_config", "cache_control")
+_OWN_KEYS = ("system", "anthropic_version", "stop_sequences", "output_config")
 _THINKING = ("thinking", "redacted_thinking")
 _OWN_BLOCKS = ("image", "document", "tool_use", "tool_result", *_THINKING)
 _CHAT_BLOCKS = ("image_url", "file", "input_audio")
@@ -45,10 +45,6 @@ class Anthropic(Format):
         """Chat has `messages` too, so look for the first thing that only one of them has."""
         if "messages" not in request:
             return False
-        if any(key in request for key in _OWN_KEYS):
-            return True
-        if tools := request.get("tools"):
-            return dig(tools, 0, "type") != "function" and "name" in tools[0]
         for index, message in enumerate(request["messages"]):
             role = message.get("role")
             if role in ("tool", "developer") or (role == "system" and index == 0):
@@ -57,7 +53,10 @@ class Anthropic(Format):
                 for block in content:
                     if (tag := block.get("type")) in _OWN_BLOCKS or tag in _CHAT_BLOCKS:
                         return tag in _OWN_BLOCKS
-        return "max_tokens" in request and self.model(request).startswith("claude")
+        if tools := request.get("tools"):
+            return not any(dig(tools, 0, key) for key in ("function", "custom"))
+        named = "max_tokens" in request and self.model(request).startswith("claude")
+        return named or any(key in request for key in _OWN_KEYS)
 
     def user(self, request: Json) -> object:
         return dig(request, "metadata", "user_id")
@@ -107,6 +106,10 @@ class Anthropic(Format):
 
     def is_signed(self, message: Json) -> bool:
         return any(block.get("type") in _THINKING for block in self.parts(message))
+
+    def is_never_scaled(self, messages: list[Json], media: Media) -> bool:
+        marked = dig(media.part, "transformations", "oversized_image") == "error"
+        return marked or bool(dig(messages, *media.path[:-2], "toolset_name"))
 
     def is_fleeting(self, message: Json) -> bool:
         return message.get("clear_at") == "next_user_message"

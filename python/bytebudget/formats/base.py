@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from bytebudget._core import Layout
+from bytebudget.errors import RequestError
 from bytebudget.formats.draft import Draft, Json, Path, without
 from bytebudget.formats.media import Media
 
@@ -63,11 +64,18 @@ class Format(ABC):
         """Whether `request` has this format's shape. Formats are asked in a fixed order."""
 
     def messages(self, request: Json) -> list[Json]:
+        if self.history_key not in request:
+            raise RequestError(f'not a request in the {self.name} format: no "{self.history_key}"')
         messages: list[Json] = request[self.history_key]
         return messages
 
     def model(self, request: Json) -> str:
         return str(request.get(self.model_key) or "")
+
+    def allowance(self, request: Json) -> int:
+        """The output cap, where servers count that against the window."""
+        keys = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+        return next(filter(None, map(request.get, keys)), 0)
 
     def user(self, request: Json) -> object:
         """Whatever names the end user."""
@@ -109,6 +117,10 @@ class Format(ABC):
 
     def is_signed(self, message: Json) -> bool:
         """Whether `message` holds something that the provider signed."""
+        return False
+
+    def is_never_scaled(self, messages: list[Json], media: Media) -> bool:
+        """Whether the provider refuses this image where it would otherwise scale it down."""
         return False
 
     def is_fleeting(self, message: Json) -> bool:

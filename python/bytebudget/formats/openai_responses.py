@@ -39,7 +39,7 @@ class OpenAIResponses(OpenAI):
     )
 
     def recognises(self, request: Json) -> bool:
-        return "input" in request
+        return "input" in request or isinstance(request.get("prompt"), dict)
 
     def messages(self, request: Json) -> list[Json]:
         items = request.get("input") or []

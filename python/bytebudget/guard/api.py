@@ -91,10 +91,11 @@ class Guard:
         flow = self._flow(pipeline.compact, request, where)
         return await adrive(flow, lambda send: call(send.request))
 
-    def recall(self, request: Request, id: str) -> dict[str, Any] | None:
+    def recall(self, request: Request, id: str, **where: Unpack[Where]) -> dict[str, Any] | None:
         """The part of `request` that a placeholder with this id stands for, if it is there."""
         body = _core.plain(request)
-        history = History.of(body, self._context.format or format_of(body), COMPACT)
+        format = Endpoint.at(**where).format or self._context.format or format_of(body)
+        history = History.of(body, format, COMPACT)
         wanted = id.strip().lower()
         return next((media.part for media in history.media if content_id(media) == wanted), None)
 

@@ -34,13 +34,19 @@ class _Slots:
         self.tasks: set[object] = set()  # a loop holds its tasks only weakly
 
     def take(self, job: Job) -> Future[None] | None:
-        """A thread that is past its deadline keeps its slot, but no longer stands in the way."""
+        """None if its work is under way. A thread past its deadline gets one successor.
+
+        Raises:
+            OverflowError: There is no room.
+        """
         with self.lock:
-            now, held = time.monotonic(), self.deadlines.values()
-            if len(held) >= MOST_AT_ONCE or any(k == job.key and now < end for k, end in held):
+            ends = [end for key, end in self.deadlines.values() if key == job.key]
+            if any(end > time.monotonic() for end in ends):
                 return None
+            if len(self.deadlines) >= MOST_AT_ONCE or len(ends) > 1:
+                raise OverflowError
             over: Future[None] = Future()
-            self.deadlines[over] = job.key, now + job.timeout
+            self.deadlines[over] = job.key, time.monotonic() + job.timeout
             return over
 
     def release(self, over: Future[None]) -> None:
@@ -62,7 +68,12 @@ class Background:
 
     def _start(self, job: Job) -> tuple[Future[None], Callable[[str | None], None]] | None:
         """A slot, and the function that ends the job. Only the first end counts."""
-        if self.closed or not (over := _slots.take(job)):
+        try:
+            over = None if self.closed else _slots.take(job)
+        except OverflowError:
+            job.warn("too many are still running")
+            return None
+        if over is None:
             return None
         self._running.add(over)
         first = threading.Lock()
@@ -119,7 +130,7 @@ class Background:
         def clean_up(task: asyncio.Task[None]) -> None:
             _slots.tasks.discard(task)
             _slots.release(over)
-            end(None if task.cancelled() else "an internal error")
+            end("its event loop ended first" if task.cancelled() else "an internal error")
 
         task = loop.create_task(run(), name="bytebudget-summary")
         _slots.tasks.add(task)

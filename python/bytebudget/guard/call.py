@@ -9,7 +9,6 @@ import msgspec
 
 from bytebudget import _core
 from bytebudget.cache import usage
-from bytebudget.errors import RequestError
 from bytebudget.events import Event
 from bytebudget.formats import format_of
 from bytebudget.formats.draft import Json
@@ -32,10 +31,6 @@ class Call:
         self.context, self.endpoint, self.original = context, endpoint, request
         body = _core.plain(request)
         format = endpoint.format or context.format or format_of(body)
-        if not isinstance(body, dict) or format.history_key not in body:
-            raise RequestError(
-                f'not a request in the {format.name} format: no "{format.history_key}"'
-            )
         dialect = endpoint.dialect or context.dialect or format.dialect
         self.history = history = History.of(body, format, dialect, endpoint.model)
         self.settings, self.provider = context.config.resolve(
@@ -67,10 +62,16 @@ class Call:
             self.quirks = last.quirks
         if records.lessons:
             self.tighten({key: lesson.value for key, lesson in records.lessons.items()})
-        if self.quirks.window:
+        if self.quirks.limit:
+            self.tighten({"limit": self.quirks.limit})
+        if self.quirks.window and self.allowance >= self.quirks.allowance:
             self.tighten({"window": self.quirks.window})
         if self.settings.window and self.history.is_partial:
             self.settings = _without_window(self.settings)
+
+    @property
+    def allowance(self) -> int:
+        return self.history.format.allowance(self.history.frame.request)
 
     def tighten(self, values: dict[str, int]) -> None:
         self.settings = tightened(self.settings, values)

@@ -1,5 +1,6 @@
 """Compaction: whether this call needs it, and the requests that get its summary."""
 
+from copy import copy
 from dataclasses import dataclass
 from math import inf
 
@@ -10,7 +11,7 @@ from bytebudget.cache.breakpoints import carry_marker
 from bytebudget.events import Event
 from bytebudget.guard.call import Call
 from bytebudget.guard.flow import Flow
-from bytebudget.guard.records import STEPS_BACK, Recent
+from bytebudget.guard.records import STEPS_BACK
 from bytebudget.guard.recovery import MOST_SENDS, Recovery
 from bytebudget.guard.shaping import Extremes, Shaped
 from bytebudget.guard.summaries import (
@@ -19,9 +20,11 @@ from bytebudget.guard.summaries import (
     describe,
     for_model,
     is_about_form,
+    recent_attempt,
     with_output_cap,
 )
 from bytebudget.history import compact
+from bytebudget.history.checkpoints import Checkpoint
 from bytebudget.history.compact import Trigger
 from bytebudget.history.model import History
 from bytebudget.history.transcript import transcript
@@ -74,64 +77,71 @@ def cause_of(call: Call, shaped: Shaped) -> Cause | None:
     return Cause(reason, next(iter(passed.values()))[0], futile, scales["tokens"])
 
 
-def is_due(call: Call, shaped: Shaped, cause: Cause) -> Flow[bool]:
-    """Whether to summarise now, or to let offload serve."""
-    view, settings = shaped.view, call.settings
-    cap = Weight.cap(settings.limit, settings.window and int(settings.window / cause.scale))
-    whole = range(len(view.messages))
-    # Text that crowds out the newest image is not offload serving.
-    crowded = shaped.media and shaped.media.plan.newest_harmed
-    crowded = crowded and view.text_weight(whole).share_of(cap) > settings.min_fill
-    serves = call.fits(shaped.sent) and not crowded
-    least = view.fixed_weight(view.lead) + view.text_weight(whole[view.starts[-1] :])
-    if (serves and cause.futile) or least.share_of(cap) >= 1:
-        return False
-    recent: Recent | None = yield from call.on_store(call.records.recent_attempt)
-    if recent and recent.missed:
-        call.warn(
-            "checkpoint_missed",
-            "This conversation was summarised a few steps ago, but that checkpoint does not fit "
-            "it now. Is the history trimmed or edited between calls, does the system prompt "
-            "change, or do several workers run without a shared store?",
-        )
-    no_room = least.share_of(cap) >= settings.trigger_ratio
-    return not (recent and (serves or recent.failed or recent.missed or no_room))
-
-
 class Compaction:
     """One try at a checkpoint. Each request that fails gives way to a costlier, surer one."""
 
     def __init__(self, call: Call, recovery: Recovery, cause: Cause, sent_under: Settings) -> None:
-        self.call, self.recovery, self.cause = call, recovery, cause
+        self.main, self.main_recovery, self.cause = call, recovery, cause
         self.sent_under = sent_under
         """The settings that the previous call had."""
+        self.other_model = call.settings.summary_model not in (None, call.history.frame.model)
+        self.cache_lost = self.other_model or call.context.summarize is not None
+        # What another summariser refuses says nothing of the conversation's model.
+        self.call = copy(call) if self.cache_lost else call
+        self.recovery = Recovery(self.call) if self.cache_lost else recovery
+        self.was_tried = False
         self.second_try = False
         self.capped = True
-        self.cache_lost = bool(call.settings.summary_model or call.context.summarize)
+
+    def if_due(self, shaped: Shaped) -> Flow[Shaped]:
+        """Summarise, unless offload serves, it would not help, or it was done a moment ago."""
+        call, view, settings = self.main, shaped.view, self.main.settings
+        cap = Weight.cap(
+            settings.limit, settings.window and int(settings.window / self.cause.scale)
+        )
+        whole = range(len(view.messages))
+        # Text that crowds out the newest image is not offload serving.
+        crowded = shaped.media and shaped.media.plan.newest_harmed
+        crowded = crowded and view.text_weight(whole).share_of(cap) > settings.min_fill
+        serves = call.fits(shaped.sent) and not crowded
+        least = view.fixed_weight(view.lead) + view.text_weight(whole[view.starts[-1] :])
+        if (serves and self.cause.futile) or least.share_of(cap) >= 1:
+            return shaped
+        had = call.records.checkpoint
+        recent = yield from recent_attempt(call)
+        if call.records.checkpoint != had:  # another caller was first
+            return (yield from call.work(call.shape))
+        no_room = least.share_of(cap) >= settings.trigger_ratio
+        if recent and (serves or recent.failed or recent.missed or no_room):
+            return shaped
+        return (yield from self.run(shaped))
 
     def run(self, before: Shaped) -> Flow[Shaped]:
         """The request after the summary, or as it was if there is none."""
-        call, history = self.call, self.call.history
+        call, history = self.main, self.main.history
         cuts = self._cuts()
         if not cuts:
             return before
-        model = call.settings.summary_model
-        if model and model != history.frame.model:
-            call.warn(
-                "summary_model", "summary_model is another model: its call will miss the cache."
-            )
+        self.was_tried = True
+        if self.other_model:
+            call.warn("summary_model", "summary_model is another model: it will miss the cache.")
         cut, summary = yield from self._summarise(cuts)
-        call.records.note_attempt(failed=summary is None)
         if summary is None:
+            self.main_recovery.summary_failed = True
             return (yield from call.work(call.shape))  # its refusals may have changed the limits
-        made = compact.checkpoint(history, cut, summary, call.settings)
-        earlier = before if self.cause is MANUAL else self._prefix(history.starts[-1])
-        made = replace(made, offloaded=earlier.offloaded_after(cut))
+        made = yield from call.work(lambda: self._checkpoint(before, cut, summary))
         call.records.checkpoint = yield from call.on_store(lambda: call.records.add(made))
-        after: Shaped = yield from call.work(call.shape)
+        call.records.note_attempt(failed=False)
+        after = yield from call.work(call.shape)
         after.events = [event for event in after.events if event.kind != "checkpoint"]
-        call.emit(self._event(before, after, made.cut))
+        call.emit(self._event(before, after, cut - history.lead))
         return after
+
+    def _checkpoint(self, before: Shaped, cut: int, summary: str) -> Checkpoint:
+        history = self.main.history
+        made = compact.checkpoint(history, cut, summary, self.main.settings)
+        sent = before if self.cause is MANUAL else self._prefix(history.starts[-1])
+        return replace(made, offloaded=sent.offloaded_after(cut))
 
     def _cuts(self) -> list[int]:
         """Where the new history may resume: at the newest step, or a little before it."""
@@ -239,7 +249,7 @@ class Compaction:
         return with_output_cap(call, request, tokens, self.capped)
 
     def _event(self, before: Shaped, after: Shaped, count: int) -> Event:
-        call, trigger = self.call, self.cause.trigger
+        call, trigger = self.main, self.cause.trigger
         source = trigger.source if trigger else None
         if source in ("limit", "window") and getattr(call.settings, source) != getattr(
             call.configured, source

@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
-from bytebudget.events import Event, log
+from bytebudget.events import Event, log, origin
 from bytebudget.formats import FormatName, format_named, route
 from bytebudget.formats.base import Dialect, Format
-from bytebudget.limits.config import Config
+from bytebudget.limits.config import Config, host_of
 from bytebudget.store import Store
 
 Summarize = Callable[[dict[str, Any]], str | Awaitable[str]]
@@ -48,9 +47,8 @@ class Endpoint:
     ) -> "Endpoint":
         host, model, wire = "", "", None
         if url:
-            parts = urlsplit(str(url) if "//" in str(url) else f"//{url}")
-            wire, model = route(parts.path) or (None, "")
-            host = parts.netloc.rpartition("@")[2].lower()
+            url = str(url).partition("?")[0]
+            host, (wire, model) = host_of(url), route(url) or (None, "")
         return cls(host, format_named(format) if format else wire, None, None, model, namespace)
 
     def __repr__(self) -> str:
@@ -74,8 +72,8 @@ class Context:
         if self.on_event:
             try:
                 self.on_event(event)
-            except Exception:
-                log.exception("on_event raised; the call goes on")
+            except Exception as error:
+                log.warning("on_event raised (%s); the call goes on.", origin(error))
 
     def warn_of_settings(self, message: str) -> None:
         self.emit(Event("warning", "settings", message))

@@ -1,11 +1,12 @@
 """The media stage: decide what stays, then mend only that, then write the edits."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from bytebudget import _core
 from bytebudget.formats.draft import Draft
 from bytebudget.formats.media import Media
 from bytebudget.history import notes
@@ -13,11 +14,18 @@ from bytebudget.history.model import History
 from bytebudget.history.offload import Plan, plan_offload
 from bytebudget.images import repair
 from bytebudget.images.header import base64_length
+from bytebudget.images.memo import Memo
+from bytebudget.images.recipe import tightest
 from bytebudget.limits.learned import tightened
 from bytebudget.limits.settings import Settings
+from bytebudget.limits.vision import seen_size
 
-_DOWNLOADS_AT_ONCE = 8
+_AT_ONCE = 4
 _PART_BYTES = 128
+_SLIGHT_GROWTH = 8192
+
+# Outlives the images themselves, which a long history has too many of. A failure is not kept.
+_known_lengths: Memo[int] = Memo(32 * 2**20, usable=bool)
 
 
 @dataclass
@@ -30,6 +38,8 @@ class MediaEdits:
     repaired: dict[Media, str] = field(default_factory=dict)
     """With the reason for each."""
     inlined: list[Media] = field(default_factory=list)
+    rescaled_at: int = 0
+    """The end of the call at which the count of images lowered the pixel cap."""
     edited_at: int = 0
     """The end of the last call at which something already sent was changed."""
 
@@ -49,6 +59,7 @@ def edit_media(
     edits = MediaEdits(history)
     unwanted = dict.fromkeys(gone, notes.TO_SAVE_ROOM)
     faults: dict[Media, repair.Fault] = {}
+    remote: list[Media] = []
     for media in history.media:
         if not media.removable or media in unwanted or notes.is_ours(media.text):
             continue
@@ -60,24 +71,31 @@ def edit_media(
         ):
             unwanted[media] = notes.REFUSED
             edits.refused.append(media)
-        elif fault and media.data is not None:
+        elif fault:
             faults[media] = fault
-            edits.growth[media] = _growth(media, media.data, fault, settings)
+            edits.growth[media] = _growth(media, fault.planned, settings)
         elif settings.inline_urls and media.url:
-            edits.growth[media] = settings.image_target * 4 // 3 + _PART_BYTES
+            remote.append(media)
+            edits.growth[media] = _growth(media, settings.image_target * 4 // 3, settings)
 
-    plan = edits.plan = plan_offload(history, settings, edits.growth, unwanted, window)
-    edits.edited_at = max(plan.causes.values(), default=0)
-    staying = [media for media in history.images if media not in plan.out]
+    plan = plan_offload(history, settings, edits.growth, unwanted, window)
+    # Nothing is given up for growth that may not come: find out, and plan again.
+    doubtful = [media for media, growth in edits.growth.items() if growth > _SLIGHT_GROWTH]
+    if doubtful and "limit" in plan.causes:
+        for media, length in _lengths(doubtful, faults, settings).items():
+            edits.growth[media] = _growth(media, length, settings)
+        plan = plan_offload(history, settings, edits.growth, unwanted, window)
+    edits.plan, edits.edited_at = plan, max(plan.causes.values(), default=0)
+
     for media, length in plan.shrunk.items():
         assert media.data is not None
         faults[media] = repair.shrink(media.data, history.header(media), settings, length)
     as_planned = dict(faults)
     if settings.many_images and settings.many_images_edge:
         _hold_to_tighter_edge(edits, faults, settings)
-    urls = [media for media in staying if media.url] if settings.inline_urls else []
-    if plan.out or faults or urls:
-        _write(edits, faults, _download(urls, settings), settings)
+    remote = [media for media in remote if media not in plan.out]
+    if plan.out or faults or remote:
+        _write(edits, faults, _downloads(remote, settings), settings)
     if faults != as_planned and edits.history.bytes > settings.budget:
         # Scaling made files larger, which the plan did not know of.
         tighter = tightened(settings, {"max_image_edge": settings.many_images_edge or 0})
@@ -90,48 +108,92 @@ def _diagnose(
 ) -> repair.Fault | None:
     if media.kind != "image" or not media.repairable or media.data is None:
         return None
-    return repair.diagnose(media.data, history.header(media), media.label, settings, edge=edge)
+    header = history.header(media)
+    if header and history.format.is_never_scaled(history.messages, media):
+        edge = tightest(edge, max(seen_size(history.frame.model, header.width, header.height)))
+    return repair.diagnose(media.data, header, media.label, settings, edge=edge)
 
 
 def _is_oversized(history: History, document: Media, settings: Settings) -> bool:
-    most_bytes, most_pages = settings.max_document_bytes, settings.max_pdf_pages
+    most_bytes = tightest(settings.max_document_bytes, settings.max_documents_bytes)
+    most_pages = settings.max_pdf_pages
     return document.data is not None and (
         (most_bytes is not None and base64_length(document.data) > most_bytes)
         or (most_pages is not None and history.pages_of(document) > most_pages)
     )
 
 
-def _growth(media: Media, data: str | bytes, fault: repair.Fault, settings: Settings) -> int:
-    kept_size = fault.reason in ("label", "suspect")
-    mended = fault.planned - base64_length(data) + (8 if kept_size else notes.RESCALED_BYTES)
-    return max(mended, settings.placeholder_bytes + _PART_BYTES - media.size)
+def _growth(media: Media, length: int, settings: Settings) -> int:
+    """The most that a part gains when its image becomes `length` characters, or a placeholder."""
+    before = base64_length(media.data or "")
+    note = notes.RESCALED_BYTES if length != before else len("image/jpeg")
+    return max(length - before + note, settings.placeholder_bytes + _PART_BYTES - media.size)
+
+
+def _lengths(
+    images: list[Media], faults: dict[Media, repair.Fault], settings: Settings
+) -> dict[Media, int]:
+    """The base64 length of each image once it is mended or downloaded."""
+
+    def key(media: Media) -> Hashable:
+        if media.data is None:
+            return media.url, settings.allow_hosts, settings.image_target, settings.image_formats
+        return _core.digest(media.data), faults[media]
+
+    def find(media: Media) -> int:
+        if media.data is None:
+            return base64_length(_download(media, settings) or "")
+        mended = repair.mend(media.data, faults[media])
+        return base64_length(mended.data) if mended else 0
+
+    def length(media: Media) -> int:
+        return _known_lengths.get(key(media), lambda _: find(media))
+
+    _side_by_side(length, [media for media in images if key(media) not in _known_lengths])
+    return {media: length(media) for media in images}
+
+
+def _side_by_side(run: Callable[[Media], object], images: list[Media]) -> None:
+    """Get slow work into its cache."""
+    if len(images) > 1:
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            list(pool.map(run, images))
+
+
+def _download(media: Media, settings: Settings) -> str | None:
+    from bytebudget.images.remote import download
+
+    return download(media.url or "", settings)
+
+
+def _downloads(remote: list[Media], settings: Settings) -> dict[Media, str]:
+    if not remote:
+        return {}
+    from bytebudget.images.remote import fresh
+
+    stale = [media for media in remote if not fresh(media.url or "", settings)]
+    _side_by_side(lambda media: _download(media, settings), stale)
+    return {media: uri for media in remote if (uri := _download(media, settings))}
 
 
 def _hold_to_tighter_edge(
     edits: MediaEdits, faults: dict[Media, repair.Fault], settings: Settings
 ) -> None:
     """Some providers lower their pixel cap for all images once a request has many."""
-    history, many = edits.history, settings.many_images or 0
-    sent = [m for m in history.media if m.kind in ("image", "document") and m not in edits.plan.out]
+    history, plan, many = edits.history, edits.plan, settings.many_images or 0
+    sent = [
+        media
+        for media in history.media
+        if media.kind in ("image", "document") and media.text is None
+        if media not in plan.out or (media.stand_in and media not in plan.with_call)
+    ]
     for media in sent if len(sent) > many else ():
         fault = _diagnose(history, media, settings, settings.many_images_edge)
-        if fault and fault != _diagnose(history, media, settings):
+        if fault and media not in plan.out and fault != _diagnose(history, media, settings):
             faults[media] = fault
-            edits.edited_at = max(edits.edited_at, history.call_of(sent[many].path[0]))
-
-
-def _download(remote: list[Media], settings: Settings) -> dict[Media, str]:
-    if not remote:
-        return {}
-    from bytebudget.images.remote import download, fresh
-
-    def fetch(media: Media) -> str | None:
-        return download(media.url or "", settings)
-
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-        slow = {m: pool.submit(fetch, m) for m in remote if not fresh(m.url or "", settings)}
-        found = {media: slow[media].result() if media in slow else fetch(media) for media in remote}
-    return {media: uri for media, uri in found.items() if uri}
+            if media.path[0] < (crossed := sent[many].path[0]):
+                edits.rescaled_at = history.call_of(crossed)
+                edits.edited_at = max(edits.edited_at, edits.rescaled_at)
 
 
 def _write(

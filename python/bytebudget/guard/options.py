@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     max_images: int | None
     max_documents: int | None
     max_document_bytes: Size
+    max_documents_bytes: Size
     max_pdf_pages: int | None
     documents_count_as_images: bool
     max_image_bytes: Size

@@ -1,15 +1,13 @@
 """The one path that every request takes, written without I/O."""
 
-import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bytebudget import _core
 from bytebudget.cache import monitor
-from bytebudget.errors import RequestError
-from bytebudget.events import Event, log
+from bytebudget.errors import CompactionError, RequestError
+from bytebudget.events import Event, log, origin
 from bytebudget.guard import compaction, rolling, telemetry
 from bytebudget.guard.background import Job
 from bytebudget.guard.call import Call
@@ -18,6 +16,7 @@ from bytebudget.guard.flow import Flow, Send, Work, work
 from bytebudget.guard.recovery import MOST_SENDS, Recovery, Retry
 from bytebudget.guard.replies import Heard, Refused, watch
 from bytebudget.guard.shaping import Shaped
+from bytebudget.guard.summaries import describe
 from bytebudget.history.model import History
 from bytebudget.limits.settings import show_size
 
@@ -65,7 +64,10 @@ def compact(context: Context, endpoint: Endpoint, request: object) -> Flow[Fitte
         return _fitted(call, shaped)
     recovery = Recovery(call)
     attempt = compaction.Compaction(call, recovery, compaction.MANUAL, call.settings)
-    shaped = yield from attempt.run(shaped)
+    try:
+        shaped = yield from attempt.run(shaped)
+    except Refused as error:
+        raise CompactionError(f"The request for a summary failed ({describe(error)}).") from None
     if any(event.kind == "compact" for event in call.events):
         recovery.accepted()
     return _fitted(call, shaped)
@@ -100,7 +102,7 @@ class _Exchange:
         self.call, self.launch, self.span = call, launch, span
         self.recovery = Recovery(call)
         self.sent_under = call.settings
-        self.may_compact = call.settings.strategy == "compact"
+        self.has_compacted = False
 
     def run(self) -> Flow[Any]:
         call, recovery = self.call, self.recovery
@@ -122,25 +124,25 @@ class _Exchange:
                 break
         try:
             self._accepted(shaped, reply)
-        except Exception:
-            _log_defect()
+        except Exception as defect:
+            _log_defect(defect)
         return reply
 
     def _learn(self, error: Exception) -> Flow[Retry | None]:
         try:
             return (yield from work(lambda: self.recovery.learn(error), lambda: True))
-        except Exception:
-            _log_defect()
+        except Exception as defect:
+            _log_defect(defect)
             return None
 
     def _prepare(self) -> Flow[Shaped]:
         call = self.call
         try:
             shaped, cause = yield Work(self._shape, call.is_heavy)
-            if cause and (yield from compaction.is_due(call, shaped, cause)):
-                self.may_compact = False
+            if cause:
                 attempt = compaction.Compaction(call, self.recovery, cause, self.sent_under)
-                shaped = yield from attempt.run(shaped)
+                shaped = yield from attempt.if_due(shaped)
+                self.has_compacted = attempt.was_tried
             if self._may_lose_text() and not call.fits(shaped.sent):
                 call.go_to_extremes(drop_steps=True)
                 shorter: Shaped = yield from call.work(call.shape)
@@ -155,13 +157,11 @@ class _Exchange:
 
     def _shape(self) -> tuple[Shaped, compaction.Cause | None]:
         shaped = self.call.shape()
-        may_compact = self.may_compact and not self.recovery.for_this_call
+        may_compact = self.call.settings.strategy == "compact" and not self.has_compacted
         return shaped, compaction.cause_of(self.call, shaped) if may_compact else None
 
     def _may_lose_text(self) -> bool:
-        call = self.call
-        compacts = call.settings.strategy == "compact"
-        return compacts and not self.recovery.for_this_call and not call.history.is_partial
+        return self.call.settings.strategy == "compact" and not self.call.history.is_partial
 
     def _accepted(self, shaped: Shaped, reply: object) -> None:
         call, sent = self.call, shaped.sent
@@ -171,8 +171,8 @@ class _Exchange:
         def on_reply(heard: Heard) -> None:
             try:
                 self._heard(shaped, heard, prefix)
-            except Exception:
-                _log_defect()
+            except Exception as defect:
+                _log_defect(defect)
 
         if watch(reply, on_reply):  # the next call may come before this stream is closed
             call.records.note_accepted(sent, None, call.quirks)
@@ -219,11 +219,16 @@ def _follow(call: Call, shaped: Shaped) -> str | None:
 def _announce(call: Call, shaped: Shaped) -> None:
     for event in shaped.events:
         call.emit(event)
-    sent, limit = shaped.sent, call.settings.limit
+    sent, limit, window = shaped.sent, call.settings.limit, call.settings.window
+    over = [f"its {name}" for name in shaped.media.plan.exceeded] if shaped.media else []
     if limit and sent.bytes > limit:
+        over.append(f"the limit ({show_size(sent.bytes)} of {show_size(limit)})")
+    if window and (tokens := call.tokens(sent)) > window:
+        over.append(f"the window (about {tokens:,} of {window:,} tokens)")
+    if over:
         message = (
-            f"The smallest allowed version of this request is {show_size(sent.bytes)}, over the "
-            f"limit of {show_size(limit)}. It goes out, and the provider decides."
+            f"The smallest allowed version of this request is over {' and '.join(over)}. "
+            "It goes out, and the provider decides."
         )
         call.warn("over_limit", message, bytes_after=sent.bytes, trigger=limit)
 
@@ -238,17 +243,11 @@ def _fitted(call: Call, shaped: Shaped | None) -> Fitted:
 
 def _unreadable(context: Context, error: Exception) -> Event:
     # Only our own errors are known not to quote the request.
-    why = str(error) if isinstance(error, RequestError) else f"unexpected shape: {_where(error)}"
+    why = str(error) if isinstance(error, RequestError) else f"unexpected shape: {origin(error)}"
     event = Event("warning", "unreadable", f"The request goes out as it is: {why}.")
     context.emit(event)
     return event
 
 
-def _log_defect() -> None:
-    error = sys.exception()
-    log.warning("A reply or an error could not be read (%s); the call goes on.", _where(error))
-
-
-def _where(error: BaseException | None) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1] if error else None
-    return f"{type(error).__name__} in {frame.name}" if frame else ""
+def _log_defect(error: Exception) -> None:
+    log.warning("A reply or an error could not be read (%s); the call goes on.", origin(error))

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from bytebudget import _core
-from bytebudget.history.checkpoints import Checkpoint, first_unique
+from bytebudget.history.checkpoints import Checkpoint, first_unique, is_unique
 from bytebudget.history.compact import QUIET_STEPS
 from bytebudget.history.model import History
 from bytebudget.limits.learned import Learned, Lesson
@@ -20,6 +20,8 @@ from bytebudget.store import Kind, Store
 VERSION = 1
 STEPS_BACK = 8
 """How many of a conversation's last calls are looked up."""
+_STEPS_TO_TELL = 3
+"""Any two conversations may share a step such as "Shall I go on?", "Yes."; hardly three."""
 
 T = TypeVar("T")
 
@@ -27,7 +29,10 @@ T = TypeVar("T")
 class Quirks(msgspec.Struct, frozen=True, omit_defaults=True):
     """What refusals have shown about one conversation. Each call hands it to the next."""
 
+    limit: int | None = None
     window: int | None = None
+    allowance: int = 0
+    """The window holds only for a request whose output cap is at least this."""
     scale: float = 1.0
     """The provider's tokens for each estimated one."""
     unsigned: int = 0
@@ -86,13 +91,14 @@ class Records:
         self._store, self._history, self._seed = store, history, seed
         self._lead = lead = history.lead
         self.chain = chain = _core.chain(seed, history.digests[lead:])
-        self.scope = scope = seed + history.frame.model.encode(errors="replace")[:256]
+        model = history.frame.model.encode(errors="replace")[:256]
+        self.scope = seed + model
         self.prompt = _core.digest(history.system + b"/" + history.frame.tools)
         cuts = sorted(history.starts + history.questions[1:-1]) if rolling else history.starts
         self._unique = first_unique(history) if cuts else 0
         self._checkpoint_keys = list(map(self._checkpoint_key, reversed(cuts)))
         ends = history.ends[: -STEPS_BACK - 2 : -1]
-        self._trace_keys = [Kind.TRACE + chain[end - lead] + scope[32:] for end in ends]
+        self._trace_keys = [Kind.TRACE + chain[end - lead] + model for end in ends]
 
         self.checkpoint: Checkpoint | None = None
         self._traces: list[bytes] = []
@@ -113,8 +119,11 @@ class Records:
         self.peak = _decode(found.pop(peak, None), Peak) or self.peak
         self._traces = [found.pop(key) for key in self._trace_keys if key in found]
         if found:
-            stored = (_decode(found.get(key), Checkpoint) for key in self._checkpoint_keys)
-            self.checkpoint = next(filter(None, stored), None)
+            self._take_checkpoint(found)
+
+    def _take_checkpoint(self, found: dict[bytes, bytes]) -> None:
+        stored = (_decode(found[key], Checkpoint) for key in self._checkpoint_keys if key in found)
+        self.checkpoint = next(filter(None, stored), self.checkpoint)
 
     @property
     def traces(self) -> Iterator[Trace]:
@@ -136,6 +145,8 @@ class Records:
     def add(self, checkpoint: Checkpoint) -> Checkpoint:
         """Store `checkpoint` and return it, or the one that another caller stored first."""
         key = self._checkpoint_key(self._lead + checkpoint.cut)
+        text = checkpoint.text.encode(errors="replace").decode()  # JSON has no lone surrogates
+        checkpoint = msgspec.structs.replace(checkpoint, text=text)
         return _decode(self._store.add(key, _encode(checkpoint)), Checkpoint) or checkpoint
 
     def note_accepted(self, sent: History, tokens: int | None, quirks: Quirks) -> None:
@@ -161,9 +172,13 @@ class Records:
         self._store.put(self._step_keys()[-1], _encode(attempt))
 
     def recent_attempt(self) -> Recent | None:
-        """This conversation's try at a summary within its last few steps, if there was one."""
+        """This conversation's try at a summary within its last few steps, if there was one.
+
+        Another caller may have just made it, so the checkpoint is looked up again too.
+        """
         keys = self._step_keys()
-        found = self._store.get(keys)
+        found = self._store.get([*keys, *self._checkpoint_keys])
+        self._take_checkpoint(found)
         for attempt in filter(None, (_decode(found.get(key), Attempt) for key in reversed(keys))):
             if self.chain[attempt.length : attempt.length + 1] == [attempt.chain]:
                 since = sum(start - self._lead >= attempt.length for start in self._history.starts)
@@ -176,9 +191,17 @@ class Records:
         return None
 
     def _step_keys(self) -> list[bytes]:
-        """A step is known by its own content, since a caller may trim what came before it."""
-        digests, steps = self._history.digests, list(self._history.steps())[-QUIET_STEPS - 1 :]
-        return [Kind.TRACE + _core.digest([self._seed, *digests[s.start : s.stop]]) for s in steps]
+        """A step is known without what came long before it, which a caller may trim or edit."""
+        history, steps = self._history, list(self._history.steps())
+
+        def key(number: int) -> bytes:
+            step = steps[number]
+            known_by = [history.digests[index] for index in step if is_unique(history, index)]
+            start = steps[max(0, number - _STEPS_TO_TELL + 1)].start
+            known_by = known_by or history.digests[start : step.stop]
+            return Kind.TRACE + _core.digest([self._seed, *known_by])
+
+        return [key(number) for number in range(len(steps))[-QUIET_STEPS - 1 :]]
 
 
 def _digest(sent: History, count: int) -> bytes:

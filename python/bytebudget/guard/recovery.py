@@ -54,8 +54,7 @@ class Recovery:
         """To be stored once a request passes under them."""
         self.refused_bytes: float = inf
         """The smallest request refused for its bytes."""
-        self.for_this_call = False
-        """Whether the limit rests on an error that may have another cause."""
+        self.summary_failed = False
         self._vague_errors = 0
 
     def learn(self, error: Exception) -> Retry | None:
@@ -65,7 +64,7 @@ class Recovery:
         unproven = sent.bytes > max(_LARGE, call.records.peak.bytes)
         refusal = classify_error(status, body)
         if refusal is None and unproven and is_garbled(status, body):
-            refusal = Refusal("body_too_large")
+            refusal = Refusal("body_too_large", local=True)
         if refusal is None:
             vague = status == 502 or (status is None and is_hang_up(error))
             return self._vague(sent) if vague and unproven and sent.media else None
@@ -83,6 +82,8 @@ class Recovery:
     def accepted(self) -> None:
         if self.lessons:
             self.call.records.note_lessons(self.call.endpoint.host, self.lessons)
+        if self.summary_failed:  # only now is it known to be no outage of the whole provider
+            self.call.records.note_attempt(failed=True)
 
     def _lower(self, key: str, refusal: Refusal, had: int, *accepted: int) -> bool:
         """Hold a setting below what the refused request `had`: to the stated figure, or a guess."""
@@ -90,8 +91,19 @@ class Recovery:
         value = refusal.figure or 0 if stated else _below(had, *accepted)
         if value >= had or (value < 1 and not stated):
             return False
-        self._teach(key, value, refusal, stated)
+        # An endpoint that has taken more than this was objecting to something else.
+        if key in ("limit", "window") and (refusal.local or (accepted and had <= max(accepted))):
+            self._keep_to(key, value)
+        else:
+            self._teach(key, value, refusal, stated)
         return True
+
+    def _keep_to(self, key: str, value: int, allowance: int = 0) -> None:
+        """Lower the limit or the window for this conversation alone."""
+        call = self.call
+        call.tighten({key: value})
+        own = {"window": value, "allowance": allowance} if key == "window" else {"limit": value}
+        call.quirks = replace(call.quirks, **own)
 
     def _teach(self, key: str, value: int, refusal: Refusal, stated: bool) -> None:
         self.lessons[key] = Lesson(value, refusal.kind, stated)
@@ -106,7 +118,8 @@ class Recovery:
         self._vague_errors += 1
         if self._vague_errors == 1:
             return Retry(sent, "nothing")
-        self.for_this_call = True
+        if self.call.settings.strategy == "compact":  # no text is given up on a suspicion
+            self.call.settings = replace(self.call.settings, strategy="offload")
         self.call.tighten({"limit": _below(sent.bytes, *self._accepted_bytes())})
         message = "The connection failed twice on the largest request yet; offloading media."
         self.call.emit(Event("recover", "suspected_size", message, bytes_before=sent.bytes))
@@ -142,7 +155,7 @@ class Recovery:
             room = max(1, tokens * 3 // 4, _below(tokens, *accepted))
             call.tighten({"window": room})
             if anchored or call.settings.strategy == "offload":
-                call.quirks = replace(call.quirks, window=room)
+                self._keep_to("window", room, call.allowance)
         return True
 
     def distrust_estimate(self, refused: History) -> None:
@@ -156,10 +169,12 @@ class Recovery:
 
     def _too_many_images(self, refusal: Refusal, sent: History) -> bool:
         count = len(sent.images)
-        pages = sum(max(1, sent.pages_of(m)) for m in sent.media if m.kind == "document")
-        if pages and (refusal.figure or count) >= count:
+        documents = [m for m in sent.media if m.kind == "document" and m.text is None]
+        if documents and (cap := refusal.figure or count) >= count:
             self._teach("documents_count_as_images", True, refusal, stated=False)
-            count += pages
+            if refusal.figure and cap >= count + len(documents):  # so it is their pages that count
+                self._teach("max_pdf_pages", cap, refusal, stated=False)
+            count = sum(sent.images_in(media, self.call.settings) for media in sent.media)
         return self._lower("max_images", refusal, count, self.call.records.peak.images)
 
     def _image_too_large(self, refusal: Refusal, sent: History) -> bool:
@@ -207,6 +222,8 @@ class Recovery:
             return self._lower("max_pdf_pages", refusal, pages)
         lengths = [base64_length(media.data) for media in documents if media.data]
         if refusal.unit != "pages" and lengths:
+            if max(lengths) <= (refusal.figure or 0) < sum(lengths):
+                return self._lower("max_documents_bytes", refusal, sum(lengths))
             return self._lower("max_document_bytes", refusal, max(lengths))
         return self._blame([m for m in documents if not sent.pages_of(m)][-1:])
 

@@ -1,6 +1,5 @@
 """From the caller's history to the one that is sent. The same inputs give the same bytes."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -43,20 +42,11 @@ class Shaped:
     since_edit: int | None = None
     """How many messages at the end came after the last edit of what had been sent."""
 
-    def step(self, after: History, kind: EventKind, reason: str, what: str, **facts: int) -> None:
-        """Go on with `after`, and note what was done.
-
-        Args:
-            facts: `count`, and `age`: how many messages have come since this was first done.
-        """
-        before, self.sent = self.sent, after
-        self.report(before, kind, reason, what, **facts)
-
     def report(
         self, before: History, kind: EventKind, reason: str, what: str, count: int, age: int
     ) -> None:
+        """Note the edit that made `sent` out of `before`, first made `age` messages ago."""
         sizes = f"{show_size(before.bytes)} to {show_size(self.sent.bytes)}"
-        rewrites = kind in ("offload", "drop") and age == 0
         self.events.append(
             Event(
                 kind,
@@ -65,7 +55,7 @@ class Shaped:
                 count=count,
                 bytes_before=before.bytes,
                 bytes_after=self.sent.bytes,
-                cache_lost=rewrites,
+                cache_lost=age == 0 and (kind in ("offload", "drop") or reason == "many_images"),
                 repeated=age > 0,
             )
         )
@@ -93,8 +83,14 @@ def shape(
 ) -> Shaped:
     """Edit for the window only if it is passed: an edit can go by estimates alone."""
     shaped = _shape(history, settings, checkpoint, quirks, None, extremes)
-    if settings.window and count_tokens(shaped.sent) > settings.window:
-        window = max(1, int(settings.window / quirks.scale))
+    if not settings.window:
+        return shaped
+    window = max(1, int(settings.window / quirks.scale))
+    # Other caps make the request shrink and grow, and what went for the window must stay gone.
+    offloaded = shaped.media and shaped.media.plan.causes
+    if count_tokens(shaped.sent) > settings.window or (
+        offloaded and shaped.view.total_tokens > window
+    ):
         return _shape(history, settings, checkpoint, quirks, window, extremes)
     return shaped
 
@@ -134,7 +130,8 @@ def _shape(
 def _apply(shaped: Shaped, checkpoint: Checkpoint, kind: EventKind, reason: str, what: str) -> None:
     history = shaped.sent
     age = max(0, len(history.messages) - history.lead - checkpoint.made_at)
-    shaped.step(checkpoint.apply(history), kind, reason, what, count=checkpoint.cut, age=age)
+    shaped.sent = checkpoint.apply(history)
+    shaped.report(history, kind, reason, what, checkpoint.cut, age)
     shaped.edited(age)
 
 
@@ -164,8 +161,8 @@ def _cut(shaped: Shaped, settings: Settings, window: int | None, drop_steps: boo
     after, lost = cut_results(before, cap, settings.min_fill)
     if lost:
         what = "Cut {} characters from tool results that could not fit"
-        age = _age(before, max(lost))
-        shaped.step(after, "cut", "oversized_step", what, count=sum(lost.values()), age=age)
+        shaped.sent, age = after, _age(before, max(lost))
+        shaped.report(before, "cut", "oversized_step", what, sum(lost.values()), age)
     if drop_steps and (dropped := without_summary(after, cap, settings)):
         _apply(shaped, dropped, "drop", "no_summary", "Dropped {} messages for want of a summary")
 
@@ -205,9 +202,13 @@ def _edit_media(
 
     report("repair", "refused", "Left out {} images or files that would be refused", edits.refused)
     report("inline", "remote", "Inlined {} remote images", edits.inlined)
-    for reason in Counter(edits.repaired.values()):
+    for reason in dict.fromkeys(edits.repaired.values()):
         mended = [media for media, why in edits.repaired.items() if why == reason]
         report("repair", reason, f"Mended {{}} images: {reason}", mended)
+    if edits.rescaled_at:
+        what = "With {} images, earlier ones were scaled to a lower pixel cap"
+        age = len(view.messages) - edits.rescaled_at
+        shaped.report(view, "repair", "many_images", what, len(shaped.sent.images), age)
 
 
 def _unsign(shaped: Shaped, age: int) -> None:
@@ -220,6 +221,6 @@ def _unsign(shaped: Shaped, age: int) -> None:
     end = max(0, len(sent.messages) - age)
     earlier = list(map(sent.format.unsigned, sent.messages[:end]))
     if count := sum(new is not old for new, old in zip(earlier, sent.messages, strict=False)):
-        after = sent.with_messages([*filter(None, earlier), *sent.messages[end:]])
+        shaped.sent = sent.with_messages([*filter(None, earlier), *sent.messages[end:]])
         what = "Left out the thinking of {} messages, which an edit had invalidated"
-        shaped.step(after, "unsign", "bound_thinking", what, count=count, age=age)
+        shaped.report(sent, "unsign", "bound_thinking", what, count, age)

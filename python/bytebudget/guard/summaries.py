@@ -1,9 +1,14 @@
 """Getting one summary from a model, for compaction and for rolling alike."""
 
+from inspect import iscoroutine
+from math import inf
+
+from bytebudget.errors import ByteBudgetError, CompactionError
 from bytebudget.formats.base import Reply
 from bytebudget.formats.draft import Json
 from bytebudget.guard.call import Call
 from bytebudget.guard.flow import Flow, Send
+from bytebudget.guard.records import Recent
 from bytebudget.guard.replies import Heard, failure, watch
 from bytebudget.history import notes
 from bytebudget.history.compact import flaw, summary_words
@@ -12,7 +17,24 @@ from bytebudget.history.rolling import UNKNOWN_WINDOW
 from bytebudget.history.transcript import pieces
 from bytebudget.history.weight import Weight
 
-_SO_FAR = f"{notes.PREFIX} summary of what came before.]\n{{}}\n\n{notes.PREFIX} it went on.]\n"
+
+def carrying_on(summary: str) -> str:
+    """What opens the text to summarise when its start has been summarised already."""
+    return (
+        f"{notes.PREFIX} summary of what came before.]\n{summary}\n\n{notes.PREFIX} it went on.]\n"
+    )
+
+
+def recent_attempt(call: Call) -> Flow[Recent | None]:
+    recent = yield from call.on_store(call.records.recent_attempt)
+    if recent and recent.missed:
+        call.warn(
+            "checkpoint_missed",
+            "This conversation was summarised a few steps ago, but that checkpoint does not fit "
+            "it now. Is the history trimmed or edited between calls, does the system prompt "
+            "change, or do several workers run without a shared store?",
+        )
+    return recent
 
 
 def with_output_cap(call: Call, request: History, tokens: int, capped: bool) -> History:
@@ -31,6 +53,9 @@ def for_model(request: History, model: str | None) -> History:
 def ask(call: Call, request: History, timeout: float | None = None) -> Flow[Reply | None]:
     via = call.context.summarize
     answer = yield from call.send(request, Send(request.request, True, timeout, via))
+    if iscoroutine(answer):
+        answer.close()
+        raise CompactionError("an async summariser needs asend, acompact or an async client")
     if isinstance(answer, str):
         return Reply(answer, calls_tool=False)
     heard = [Heard()]
@@ -52,7 +77,7 @@ def ask_in_pieces(
     format, so_far = history.format, ""
     most = 8 * summary_words(settings)  # characters
     cap = Weight(settings.budget, 0.85 * (settings.window or UNKNOWN_WINDOW) / call.quirks.scale)
-    room = cap - history.weigh(instruction + _SO_FAR) - Weight(2 * most + 500, most // 2)
+    room = cap - history.weigh(instruction + carrying_on("")) - Weight(2 * most + 500, most // 2)
     room = Weight(max(room.bytes, cap.bytes / 4), max(room.tokens, cap.tokens / 4))
     reply = None
     for piece in (yield from call.work(lambda: pieces(history, text, room))):
@@ -60,14 +85,16 @@ def ask_in_pieces(
         request = for_model(history.with_request(body), model)
         request = with_output_cap(call, request, request.total_tokens, capped)
         reply = yield from ask(call, request, timeout)
-        if reply is None or flaw(reply, len(text.encode(errors="replace"))):
+        if reply is None or flaw(reply, inf):
             break
-        so_far = _SO_FAR.format(notes.shortened(reply.text, most))
+        so_far = carrying_on(notes.shortened(reply.text, most))
     return reply
 
 
 def describe(error: Exception) -> str:
     """An error for the log. Its own words could quote the conversation."""
+    if isinstance(error, ByteBudgetError):
+        return str(error)
     status = failure(error)[0]
     return type(error).__name__ + (f", status {status}" if status else "")
 

@@ -1,13 +1,12 @@
 """A summary that stands for the start of a history, and the history that results."""
 
 import re
+from collections.abc import Iterable
 
 import msgspec
 
-from bytebudget.formats.draft import Json
 from bytebudget.history.model import History
 
-_MOST_SYSTEM_MESSAGES = 16
 _LONG_REPLY = 400
 _ID = re.compile(r"[A-Za-z0-9]{16,}")
 
@@ -29,11 +28,12 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     def apply(self, history: History) -> History:
         """System, the summary, what is pinned, and all after the cut."""
         lead, messages = history.lead, history.messages
-        summary = [] if self.rolling else [history.format.user_message(self.text)]
+        cut = lead + self.cut
+        # What is pinned may not open a history, so it follows the first thing the user says.
+        resume = history.call_of(cut) if self.rolling else cut
+        opening = messages[cut:resume] if self.rolling else [history.format.user_message(self.text)]
         pinned = [messages[lead + index] for index in self.pinned]
-        return history.with_messages(
-            [*messages[:lead], *summary, *pinned, *messages[lead + self.cut :]]
-        )
+        return history.with_messages([*messages[:lead], *opening, *pinned, *messages[resume:]])
 
 
 def open_steps(history: History, cut: int) -> list[int]:
@@ -66,38 +66,67 @@ def open_steps(history: History, cut: int) -> list[int]:
     return sorted(index for step in staying for index in step if index < cut)
 
 
-def pinned(history: History, cut: int) -> tuple[int, ...]:
+def instructions(history: History, indices: Iterable[int], most: int) -> list[int]:
+    """The system messages among `indices` that still hold: the latest, up to `most` characters.
+
+    One without text changes the tools or the settings, and always holds.
+    """
+    format, messages = history.format, history.messages
+    distinct = {
+        history.digests[index]: index
+        for index in indices
+        if history.roles[index] == "system" and not format.is_fleeting(messages[index])
+    }
+    holding = []
+    for index in sorted(distinct.values(), reverse=True):
+        if (chars := len(format.text(messages[index]))) <= most:
+            holding.append(index)
+            most -= chars
+    return holding[::-1]
+
+
+def pinned(history: History, cut: int, most: int) -> tuple[int, ...]:
     """What a summary of the messages before `cut` cannot stand for."""
     lead = history.lead
-    instructions = {
-        history.digests[index]: index
-        for index in range(lead, cut)
-        if history.roles[index] == "system"
-        and not history.format.is_fleeting(history.messages[index])
-    }
-    latest = sorted(instructions.values())[-_MOST_SYSTEM_MESSAGES:]
-    return tuple(index - lead for index in sorted({*latest, *open_steps(history, cut)}))
+    staying = {*instructions(history, range(lead, cut), most), *open_steps(history, cut)}
+    return tuple(index - lead for index in sorted(staying))
 
 
 def first_unique(history: History) -> int:
-    """The index of the first message that only one conversation can have.
+    """The index from which on a history can only be one conversation's.
 
     A summariser reads the system prompt. So a summary of anything before this message serves only
     under the same prompt: two users may well have typed the same, and been answered the same.
+    An application's greeting, or its one worked example, is long but not unique.
     """
+    asked, long_replies = False, 0
     for index, role in enumerate(history.roles):
-        if role == "model" and _is_unique(history, history.messages[index], history.sizes[index]):
-            return index
+        if role != "model":
+            asked = asked or role != "system"
+        elif asked:
+            long_replies += _is_long(history, index)
+            if long_replies == 2 or _is_stamped(history, index):
+                return index
     return len(history.messages)
 
 
-def _is_unique(history: History, message: Json, size: int) -> bool:
-    format = history.format
+def is_unique(history: History, index: int) -> bool:
+    """Whether no other conversation is likely to have this message."""
+    is_reply = history.roles[index] == "model"
+    return is_reply and (_is_stamped(history, index) or _is_long(history, index))
+
+
+def _is_long(history: History, index: int) -> bool:
     return (
-        any(_looks_random(call_id) for call_id, _ in format.calls(message))
-        or format.is_signed(message)
-        or (size > _LONG_REPLY and len(format.text(message)) >= _LONG_REPLY)
+        history.sizes[index] > _LONG_REPLY
+        and len(history.format.text(history.messages[index])) >= _LONG_REPLY
     )
+
+
+def _is_stamped(history: History, index: int) -> bool:
+    """Whether it has a provider's id or signature."""
+    format, message = history.format, history.messages[index]
+    return format.is_signed(message) or any(_looks_random(id) for id, _ in format.calls(message))
 
 
 def _looks_random(call_id: object) -> bool:

@@ -107,31 +107,40 @@ def flaw(reply: Reply | None, replaced_bytes: float) -> str | None:
 
 def checkpoint(history: History, cut: int, summary: str | None, settings: Settings) -> Checkpoint:
     """What replaces the messages before `cut`. With no summary, it says that they are gone."""
-    lead = history.lead
-    requests = [
-        text
-        for question in history.questions
-        if question < cut and (text := _request_at(history, question))
-    ]
+    lead, most = history.lead, _request_chars(settings)
+    questions = [question for question in history.questions if question < cut]
+    first = _first_request(history, questions)
+    latest = _first_request(history, [q for q in reversed(questions) if first and q > first[0]])
+    quotes = {"the user's first request": first, "the user's latest request": latest}
+    # Where results and user text share a message, that text may be a request or just a reminder.
+    after = range(cut - 1, max(questions, default=lead), -1)
+    mixed = (i for i in after if history.format.role(history.messages[i]) == "tool")
+    texts = ((index, history.format.text(history.messages[index])) for index in mixed)
+    quotes["what last came with a tool result"] = next((pair for pair in texts if pair[1]), None)
+
     if summary is None:
         sections = [notes.messages_left_out(cut - lead)]
-        if requests and notes.is_ours(requests[0]):  # an earlier summary outlives this
-            sections.insert(0, requests.pop(0))
+        if first and notes.is_ours(first[1]):  # an earlier summary outlives this
+            sections.insert(0, first[1])
     else:
         heading = f"{notes.PREFIX} {cut - lead} earlier messages were replaced by this summary.]"
         sections = [f"{heading}\n{summary.strip()}"]
-    quoted = zip(("first", "latest"), requests[:1] + requests[1:][-1:], strict=False)
-    for which, text in quoted:
-        text = notes.shortened(text, _request_chars(settings))
-        sections.append(f"{notes.PREFIX} the user's {which} request, word for word.]\n{text}")
+    for what, quote in quotes.items():
+        if quote and quote[1] not in sections:
+            text = notes.shortened(quote[1], most)
+            sections.append(f"{notes.PREFIX} {what}, word for word.]\n{text}")
     made_at = len(history.messages) - lead
-    return Checkpoint("\n\n".join(sections), cut - lead, made_at, pinned=pinned(history, cut))
+    return Checkpoint("\n\n".join(sections), cut - lead, made_at, False, pinned(history, cut, most))
 
 
-def _request_at(history: History, question: int) -> str:
-    turn = range(question, history.call_of(question))
-    asked = (history.messages[index] for index in turn if history.roles[index] == "user")
-    return "\n".join(filter(None, map(history.format.text, asked)))
+def _first_request(history: History, questions: list[int]) -> tuple[int, str] | None:
+    """The first of these turns of the user's that has text, and that text."""
+    for question in questions:
+        turn = range(question, history.call_of(question))
+        asked = (history.messages[index] for index in turn if history.roles[index] == "user")
+        if text := "\n".join(filter(None, map(history.format.text, asked))):
+            return question, text
+    return None
 
 
 def _request_chars(settings: Settings) -> int:
@@ -147,9 +156,9 @@ def without_summary(history: History, cap: Weight, settings: Settings) -> Checkp
     ends, starts = history.ends, history.starts
     opening = history.fixed_weight(ends[0])
     fixed = history.fixed_weight(history.lead)
-    if starts and notes.is_ours(_request_at(history, history.lead)):
+    if starts and notes.is_ours(history.format.text(history.messages[history.lead])):
         fixed = opening
-    quotes = 2 * _request_chars(settings)
+    quotes = 3 * _request_chars(settings)
     room = cap - (fixed + Weight(3 * quotes, quotes / 2)).rounded_up(cap * 0.02)
     cut, made_at = history.lead, 0
     later = iter(starts)

@@ -11,6 +11,7 @@ from bytebudget.formats.media import Media
 from bytebudget.history.weight import Weight
 from bytebudget.images.documents import page_count
 from bytebudget.images.header import Header, base64_length, read_header
+from bytebudget.limits.settings import Settings
 from bytebudget.limits.vision import image_tokens, page_tokens
 
 _UNSEEN_IMAGE = (1024, 1024)
@@ -110,6 +111,11 @@ class History:
         if self._media is None:
             read = self.format.media
             self._media = [media for found in self._survey.media for media in read(*found)]
+            newest = self.starts[-1] if self.starts else len(self.messages)
+            for media in self._media:
+                # The latest signed reply has to go back exactly as it came.
+                if (index := media.path[0]) >= newest and self.roles[index] == "model":
+                    media.removable &= not self.format.is_signed(self.messages[index])
         return self._media
 
     @property
@@ -163,6 +169,12 @@ class History:
         if media.kind == "document":
             return (self.pages_of(media) or 1) * page_tokens(self.frame.model)
         return base64_length(media.data) // _BASE64_PER_TOKEN if media.data else 0
+
+    def images_in(self, media: Media, settings: Settings) -> int:
+        """What `media` counts for against a cap on images. Text counts for nothing."""
+        if media.kind == "document" and media.text is None and settings.documents_count_as_images:
+            return max(1, self.pages_of(media) if settings.max_pdf_pages is not None else 1)
+        return media.kind == "image"
 
     def pages_of(self, media: Media) -> int:
         return (page_count(media.data) or 0) if media.kind == "document" and media.data else 0

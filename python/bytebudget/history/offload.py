@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from operator import sub
 
 from bytebudget import _core
 from bytebudget.formats.media import Media
@@ -35,6 +36,8 @@ class Plan:
     """The images to compress, each with the base64 length it may have."""
     causes: dict[str, int] = field(default_factory=dict)
     """Each limit that made media go, with the end of the last call at which it did."""
+    exceeded: list[str] = field(default_factory=list)
+    """The count caps that the request is over all the same."""
     newest_harmed: bool = False
     """Whether this call's newest image had to shrink or go."""
 
@@ -62,6 +65,14 @@ class _Gauge:
         self.freed = 0
         self.queues: tuple[deque[Media], deque[Media]] = (deque(), deque())
         """The images and the other media that a batch may take, oldest first."""
+
+    def discount(self, gains: Mapping[Media, int]) -> None:
+        """Take off what never went out, from the call at which it came."""
+        if gains:
+            less = [0] * len(self.totals)
+            for media, gain in gains.items():
+                less[media.path[0] + 1] += gain
+            self.totals = list(map(sub, self.totals, accumulate(less)))
 
     def load(self, end: int) -> int:
         return self.totals[end] - self.freed
@@ -96,11 +107,14 @@ class _Replay:
 
     def run(self, unwanted: Mapping[Media, str], window: int | None) -> Plan:
         history = self.history
-        # A cap that the whole history is within never took part in any decision.
-        self.gauges = [g for g in self._gauges(window) if g.totals[-1] > min(g.cap, g.ceiling)]
+        gauges = list(self._gauges(window))
         for media, why in unwanted.items():
             self._placeholder(media, why)
-            self._leave_out(media)
+        for gauge in gauges:
+            gauge.discount({media: self._freed(gauge, media, False) for media in unwanted})
+        self.plan.out = {media: self._placeholder(media) for media in unwanted}
+        # A cap that the whole history is within never took part in any decision.
+        self.gauges = [gauge for gauge in gauges if gauge.totals[-1] > gauge.cap]
         if not self.gauges:
             return self.plan
         ends = history.ends
@@ -115,6 +129,8 @@ class _Replay:
                     self._batch(gauge, ends, call)
                 if gauge.load(end) > gauge.ceiling:
                     self._last_resort(gauge, ends, call)
+        over = (gauge.name for gauge in self.gauges if gauge.load(ends[-1]) > gauge.cap)
+        self.plan.exceeded = [name for name in over if name not in ("limit", "window")]
         return self.plan
 
     @cached_property
@@ -132,13 +148,12 @@ class _Replay:
         documents = any(media.kind == "document" for media in history.media)
 
         def images(media: Media) -> int:
-            if media.kind == "document" and settings.documents_count_as_images:
-                return max(1, history.pages_of(media))
-            return media.kind == "image"
+            return history.images_in(media, settings)
 
         counts = (
             ("max_images", settings.max_images, images),
             ("max_documents", settings.max_documents, lambda media: media.kind == "document"),
+            ("max_documents_bytes", settings.max_documents_bytes, _document_bytes),
             ("max_pdf_pages", settings.max_pdf_pages, history.pages_of),
         )
         for name, cap, weigh in counts:
@@ -197,17 +212,19 @@ class _Replay:
         stands_in = media.stand_in and media not in self.plan.with_call
         return stands_in and gauge.name == "max_images"
 
-    def _leave_out(self, media: Media, cause: _Gauge | None = None, end: int = 0) -> None:
-        with_call = media.stand_in and cause is not None and cause.name == "max_images"
+    def _freed(self, gauge: _Gauge, media: Media, with_call: bool) -> int:
+        stays = media.stand_in and gauge.name == "max_images" and not with_call
+        return 0 if stays else self._gain(gauge, media)
+
+    def _leave_out(self, media: Media, cause: _Gauge, end: int) -> None:
+        with_call = media.stand_in and cause.name == "max_images"
         for gauge in self.gauges:
-            if not (media.stand_in and gauge.name == "max_images") or with_call:
-                gauge.freed += self._gain(gauge, media)
+            gauge.freed += self._freed(gauge, media, with_call)
         self.plan.out[media] = self._placeholder(media)
         self.plan.shrunk.pop(media, None)
         if with_call:
             self.plan.with_call.add(media)
-        if cause:
-            self.plan.causes[cause.name] = end
+        self.plan.causes[cause.name] = end
 
     def _batch(self, gauge: _Gauge, ends: list[int], call: int) -> None:
         """Leave out the oldest unprotected media, down to the target."""
@@ -243,6 +260,8 @@ class _Replay:
 
         # What cannot fit even alone must not take the others with it.
         room = gauge.ceiling - (gauge.load(end) - sum(gains.values()))
+        if room < 0 and gauge.name == "max_images":
+            return  # the provider refuses it whatever goes
         for media in sorted(gains, key=lambda media: gains[media] <= room):
             if gauge.load(end) <= gauge.ceiling:
                 break
@@ -266,6 +285,10 @@ class _Replay:
         self.plan.shrunk[media] = length
         self.plan.causes[gauge.name] = end
         return True
+
+
+def _document_bytes(media: Media) -> int:
+    return base64_length(media.data) if media.kind == "document" and media.data else 0
 
 
 def _before(media: Iterable[Media], end: int) -> list[Media]:

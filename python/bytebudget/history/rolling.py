@@ -1,15 +1,19 @@
 """A chat as a short summary, a bounded tail, and the current question."""
 
 import re
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from bytebudget.formats.draft import Draft, Path
 from bytebudget.history import notes
+from bytebudget.history.checkpoints import instructions
 from bytebudget.history.cuts import as_text
 from bytebudget.history.model import History
 from bytebudget.limits.settings import Settings
 
 UNKNOWN_WINDOW = 128_000
+INSTRUCTION_CHARS = 4000
+"""How much of the system messages in mid-history outlives the turns around them."""
 HEADING = f"{notes.PREFIX} summary of the earlier conversation.]"
 
 _INSTRUCTION = (
@@ -92,6 +96,7 @@ def bounded(history: History, summary: str | None, settings: Settings, least: bo
             dropped.update(span)
             total -= sum(chars[span.start : span.stop])
 
+    carried = instructions(history, sorted(dropped), INSTRUCTION_CHARS)
     preface = [f"{HEADING}\n{summary}"] if summary else []
     preface += [notes.messages_left_out(len(dropped))] if dropped else []
     cut = sum(count for index, count in enumerate(cuts) if index not in dropped)
@@ -99,8 +104,11 @@ def bounded(history: History, summary: str | None, settings: Settings, least: bo
         text = "\n\n".join([*preface, f"{notes.PREFIX} the user's message follows.]\n"])
         draft.messages[current] = format.prepend_text(draft.messages[current], text)
     if preface or cut:
-        kept = [message for index, message in enumerate(draft.messages) if index not in dropped]
-        history = history.with_messages(kept)
+        kept = [index for index in range(len(chars)) if index not in dropped]
+        if carried:  # after the first question that stays, as a history may not open with them
+            at = bisect_left(kept, history.call_of(kept[lead]))
+            kept[at:at] = carried
+        history = history.with_messages([draft.messages[index] for index in kept])
     return Tail(history, sum(chars), cut, len(dropped))
 
 

@@ -28,11 +28,6 @@ def page_count(data: str | bytes) -> int | None:
     return _cache.get(digest(data), lambda _: _count(data))
 
 
-def counted(data: str | bytes) -> bool:
-    """Whether `page_count` has its answer at hand."""
-    return digest(data) in _cache
-
-
 class _TooMuchWork(BaseException):
     """Not an Exception, because pypdf catches those and tries another way."""
 

@@ -163,11 +163,6 @@ def mend(data: str | bytes, fault: Fault) -> Mended | None:
     return replace(result, data=data) if result and not result.data else result
 
 
-def mended(data: str | bytes, fault: Fault) -> bool:
-    """Whether `mend` has its answer at hand."""
-    return fault.reason == "corrupt" or _key(data, fault) in _cache
-
-
 def takes(header: Header, settings: Settings) -> bool:
     """Whether the provider takes this kind of file."""
     refused = header.animated and not settings.animated_images
@@ -212,6 +207,8 @@ def _room(header: Header, size: Size, cap: int | None) -> int:
     """
     area = size[0] * size[1]
     grown = header.bytes * 5 // 4 if header.format == "jpeg" else header.bytes * 8
+    if header.bytes >= area // 4:  # room enough for a good JPEG of anything but noise
+        grown = header.bytes
     room = 4096 + min(max(grown, area // 48), area // 2)
     room += min(header.bytes * 3 // 4, area) if header.alpha else 0
     return room if cap is None else min(room, file_size(cap))

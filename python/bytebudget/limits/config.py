@@ -1,6 +1,7 @@
 """The settings in force: keywords over the user's rows in bytebudget.toml over the presets."""
 
 import os
+import re
 import time
 import tomllib
 from collections.abc import Callable, Mapping
@@ -45,11 +46,14 @@ class SettingsFile:
 
     def row_for(self, host: str) -> str | None:
         """The name of the row that covers `host`, which may have a port."""
-        for place in (host, hostname(host)):
-            for name, row in self.rows.items():
-                if matches(place, [name, *row.hosts]):
-                    return name
-        return None
+        covering = [
+            (pattern.lower() == place, place == host, len(pattern), name)
+            for place in (host, hostname(host))
+            for name, row in self.rows.items()
+            for pattern in (name, *row.hosts)
+            if matches(place, [pattern])
+        ]
+        return max(covering)[-1] if covering else None  # the pattern that says most
 
 
 def parse_file(text: str, keywords: Mapping[str, Any] | None = None) -> SettingsFile:
@@ -61,6 +65,9 @@ def parse_file(text: str, keywords: Mapping[str, Any] | None = None) -> Settings
 
     def checked(where: str, table: dict[str, Any], *above: dict[str, Any]) -> dict[str, Any]:
         try:
+            if where and (inner := [key for key in table if isinstance(table[key], dict)]):
+                hint = 'put a name with dots in quotes, as in [providers.a.models."gpt-4.1"]'
+                raise SettingsError(f"has an unknown table {inner[0]!r}; {hint}", inner[0])
             settings = check_settings(table)
             layers = (*above, settings, keywords or {})
             Settings(**{key: value for layer in layers for key, value in layer.items()})
@@ -83,7 +90,7 @@ def parse_file(text: str, keywords: Mapping[str, Any] | None = None) -> Settings
             models[model] = checked(f"[{where}.models.{model}] ", settings, file.settings, own)
         if name.strip().lower() in file.rows:
             raise SettingsError(f"[{where}] is there twice, in different letter case", "providers")
-        file.rows[name.strip().lower()] = Row([host.strip() for host in hosts], own, models)
+        file.rows[name.strip().lower()] = Row(list(map(host_of, hosts)), own, models)
     return file
 
 
@@ -91,6 +98,13 @@ def _tables(value: object, where: str) -> dict[str, dict[str, Any]]:
     if isinstance(value, dict) and all(isinstance(table, dict) for table in value.values()):
         return value
     raise SettingsError(f"{where} must hold tables, as in [{where}.NAME]", where)
+
+
+def host_of(url: str) -> str:
+    """The host of a URL, or of just a host, with its port unless that is the usual one."""
+    place = url.strip().lower().split("://", 1)[-1]
+    place = re.split("[/#]", place, maxsplit=1)[0].rpartition("@")[2]
+    return place.removesuffix(":443").removesuffix(":80")
 
 
 def hostname(host: str) -> str:
@@ -123,6 +137,8 @@ class Config:
 
     def resolve(self, host: str, model: str, format: str, warn: Callable[[str], None]) -> Resolved:
         if (stamp := self._stat()) != self._stamp:
+            if stamp is None and self._optional:
+                warn(f"{self._path} is gone, and its settings with it")
             self._stamp = stamp
             try:
                 self._state, self._problem = (self._read(), {}), None
@@ -141,7 +157,9 @@ class Config:
         preset = preset_for(hostname(host))
         name = self._provider or file.row_for(host) or preset
         own = file.rows[name].for_model(model) if name in file.rows else {}
-        base = preset_settings(name if name in presets() else preset, model, format)
+        base = preset_settings(preset, model, format)
+        if name in presets():  # a gateway's, say, in front of the host
+            base |= preset_settings(name, model, format)
         return Resolved(Settings(**base | file.settings | own | self._keywords), name)
 
     def _stat(self) -> object:

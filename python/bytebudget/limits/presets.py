@@ -37,6 +37,7 @@ def preset_for(host: str) -> str | None:
 
 def preset_settings(name: str | None, model: str = "", format: str = "") -> dict[str, Any]:
     """What a preset, and the model itself, set for one model and wire format."""
+    name = name and name.strip().lower()
     if name is not None and name not in presets():
         raise SettingsError(unknown("provider", name, presets()), "provider")
     preset = presets()[name] if name else {}

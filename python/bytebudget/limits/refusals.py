@@ -58,6 +58,8 @@ class Refusal:
     """Whether the pixel cap is the one for requests with many images."""
     where: tuple[int, ...] = ()
     """The index of the message that the error names, then those of the blocks within it."""
+    local: bool = False
+    """Whether the cap is on something other than the whole, such as one string."""
 
 
 def classify_error(status: int | None, body: Body) -> Refusal | None:
@@ -83,7 +85,7 @@ def classify_error(status: int | None, body: Body) -> Refusal | None:
     if figure and unit == "pixels" and figure > _LONGEST_EDGE:
         unit, figure = "patches", figure // _PATCH
     limit = figure if exact and unit != "patches" else None
-    return Refusal(rule["kind"], limit, unit, figure, many, where)
+    return Refusal(rule["kind"], limit, unit, figure, many, where, rule.get("local", False))
 
 
 def is_garbled(status: int | None, body: Body) -> bool:

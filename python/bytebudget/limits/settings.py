@@ -35,6 +35,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_images: Count | None = None
     max_documents: Count | None = None
     max_document_bytes: Positive | None = None
+    max_documents_bytes: Positive | None = None
     max_pdf_pages: Count | None = None
     documents_count_as_images: bool = False
     max_image_bytes: Positive | None = None
