@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import tiktoken
+from bytebudget import Guard
 from bytebudget._core import tokens
 
 from benches import shapes
+from tests.wires import CHAT
 
 LITELLM = Path(importlib.util.find_spec("litellm").origin).parent
 
@@ -56,6 +58,24 @@ def test_accuracy(kind, tokenizers, targets):
     met = abs(error["o200k"]) <= 15
     targets.row(f"tokens in {kind}, against o200k", f"{error['o200k']:+.1f}%", "± 15%", met)
     targets.note(f"tokens in {kind}, against cl100k", error["cl100k"], "%")
+
+
+@pytest.mark.parametrize("name", ["o200k", "cl100k"])
+@pytest.mark.parametrize("kind", ["prose", "code", "Chinese"])
+def test_accuracy_with_an_anchor(kind, name, tokenizers, targets):
+    """Each call adds a step. Its estimate has only the previous call's count to go by."""
+    text, encode = TEXTS[kind](), tokenizers[name].encode_ordinary
+    guard, messages, errors = Guard(namespace=f"{kind} {name}"), [CHAT.user("Read on.")], []
+    size = min(2000, len(text) // 8)
+    for n in range(60):
+        start = n * size % (len(text) - size)
+        messages += [CHAT.answer(f"Part {n}, please."), CHAT.user(text[start : start + size])]
+        request = {"model": "gpt-5", "messages": list(messages)}
+        count = 3 + sum(4 + len(encode(message["content"])) for message in messages)
+        errors.append(100 * abs(guard.fit(request).tokens / count - 1))
+        guard.send(request, lambda _, count=count: CHAT.reply("", count, 0))
+    what = f"tokens in {kind} with an anchor, against {name}, worst from the 20th step on"
+    targets.at_most(what, max(errors[19:]), 3, "%")
 
 
 def test_speed(tokenizers, race, targets):
