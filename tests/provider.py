@@ -4,14 +4,26 @@ Call it with a request, as `Guard.send` does, or `serve` it on loopback for a re
 """
 
 import json
+import struct
 import threading
+import zlib
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from typing import Any
 
-from tests.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, Invalid, images_in, text_in
+from tests.wires import (
+    ANTHROPIC,
+    BEDROCK,
+    CHAT,
+    GEMINI,
+    RESPONSES,
+    Invalid,
+    b64,
+    images_in,
+    text_in,
+)
 
 SUMMARY = "Goal: fix the checkout. Found: the total is stale. Next: reload."
 NGINX_413 = "<html><head><title>413 Request Entity Too Large</title></head></html>"
@@ -128,6 +140,10 @@ _ROUTES = {
     "/messages": ANTHROPIC,
     "enerateContent": GEMINI,
     "/converse": BEDROCK,
+    "/converse-stream": BEDROCK,
+    "/invoke": ANTHROPIC,
+    "/invoke-with-response-stream": ANTHROPIC,
+    "awPredict": ANTHROPIC,
 }
 
 
@@ -144,7 +160,9 @@ class Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         got = Received(json.loads(body), body, self.path, headers)
         wire = next((wire for end, wire in _ROUTES.items() if path.endswith(end)), None)
-        if wire is None:
+        if "/invoke" in path and "anthropic_version" not in got.request:
+            wire = provider.wire if "messages" in got.request else None  # each model has its own
+        if wire is None or "count-tokens" in path:
             provider.received.append(got)
             self.respond(200, '{"input_tokens": 1}')
             return
@@ -155,7 +173,10 @@ class Handler(BaseHTTPRequestHandler):
                 self.respond(refusal.status_code, refusal.body)
             self.close_connection = not refusal.status_code  # status 0 hangs up
             return
-        if got.request.get("stream") or "stream" in path:
+        if path.endswith("-stream"):
+            frame = aws_event if "/converse" in path else aws_chunk
+            self.stream(map(frame, wire.events(reply)), "application/vnd.amazon.eventstream")
+        elif got.request.get("stream") or "stream" in path:
             self.stream(map(server_sent, wire.events(reply)), "text/event-stream")
         else:
             self.respond(200, json.dumps(reply))
@@ -188,6 +209,25 @@ def server_sent(event):
         return f"data: {event}\n\n".encode()
     name = f"event: {event['type']}\n" if "type" in event else ""
     return f"{name}data: {json.dumps(event)}\n\n".encode()
+
+
+def aws_event(event):
+    """One frame of an AWS event stream."""
+    [(kind, payload)] = event.items()
+    fields = {":event-type": kind, ":content-type": "application/json", ":message-type": "event"}
+    headers = b"".join(
+        bytes([len(name)]) + name.encode() + struct.pack(">BH", 7, len(value)) + value.encode()
+        for name, value in fields.items()
+    )
+    body = headers + json.dumps(payload).encode()
+    frame = struct.pack(">II", len(body) + 16, len(headers))
+    frame += struct.pack(">I", zlib.crc32(frame)) + body
+    return frame + struct.pack(">I", zlib.crc32(frame))
+
+
+def aws_chunk(event):
+    """How InvokeModel passes on a model's own event."""
+    return aws_event({"chunk": {"bytes": b64(json.dumps(event).encode())}})
 
 
 def grow(guard, provider, steps, step, system="You drive a browser.", messages=None):

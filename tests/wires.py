@@ -538,6 +538,19 @@ class Bedrock(Wire):
             "metrics": {"latencyMs": 1},
         }
 
+    def events(self, reply):
+        yield {"messageStart": {"role": "assistant"}}
+        for index, block in enumerate(reply["output"]["message"]["content"]):
+            place = {"contentBlockIndex": index}
+            if call := block.get("toolUse"):
+                start = {"toolUseId": call["toolUseId"], "name": call["name"]}
+                yield {"contentBlockStart": {"start": {"toolUse": start}, **place}}
+                block = {"toolUse": {"input": json.dumps(call["input"])}}
+            yield {"contentBlockDelta": {"delta": block, **place}}
+            yield {"contentBlockStop": place}
+        yield {"messageStop": {"stopReason": reply["stopReason"]}}
+        yield {"metadata": {"usage": reply["usage"], "metrics": reply["metrics"]}}
+
 
 CHAT, RESPONSES, ANTHROPIC, GEMINI, BEDROCK = WIRES = (
     Chat(),
