@@ -28,7 +28,7 @@ class Anthropic(Format):
     name = "anthropic"
     route = re.compile(
         r"(/v1/messages"
-        r"|/(publishers/anthropic/models|model)/(?P<model>.+)"
+        r"|/(publishers/anthropic/models|model)/(?!count-tokens:)(?P<model>.+)"
         r"(:(rawPredict|streamRawPredict)|/invoke|/invoke-with-response-stream))$"
     )
     routing_keys = ("anthropic_version", "metadata", "inference_geo", "max_tokens")

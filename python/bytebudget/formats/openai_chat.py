@@ -33,7 +33,7 @@ class OpenAI(Format):
 
 class OpenAIChat(OpenAI):
     name = "openai-chat"
-    route = re.compile(r"/chat/completions$")
+    route = re.compile(r"(/openai/deployments/(?P<model>[^/]+))?/chat/completions$")
     system_keys = ()
     tool_keys = ("tools", "functions")
     layout = Layout(
