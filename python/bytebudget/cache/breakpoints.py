@@ -9,7 +9,7 @@ _MOST = 4
 def with_breakpoints(history: History, end: int) -> History:
     """Mark the system prompt and the message before `end`, unless the caller marks a message."""
     format, request = history.format, history.frame.request
-    marker = format.own_marker(request)
+    marker = format.own_marker({format.model_key: history.frame.model, **request})
     if not marker or history.marker_bytes:
         return history
     system_key, tools = format.system_keys[0], request.get(format.tool_keys[0])
