@@ -118,7 +118,11 @@ class Call:
         self.emit(Event("warning", reason, message, **facts))
 
     def request_for(self, sent: History) -> object:
-        return self.original if sent is self.history else sent.request
+        return self.original if self._goes_as_given(sent) else sent.request
+
+    def _goes_as_given(self, sent: History) -> bool:
+        given, settings = self.endpoint.given_bytes, self.settings
+        return sent is self.history and not (given and given > max(settings.budget, sent.bytes))
 
     def send(self, sent: History, send: Send) -> Flow[Any]:
         """Make one send. An error response is raised, whether or not the client raises it."""
@@ -135,6 +139,7 @@ class Call:
         """Put one send in the usage ledger, and return the provider's figures for it."""
         format = heard.format(sent.format)
         figures = heard.usage(format)
+        given = self.endpoint.given_bytes if self._goes_as_given(sent) else None
         usage.record(
             self.context.store,
             usage.Call(
@@ -144,7 +149,7 @@ class Call:
                 model=sent.frame.model,
                 format=format.name,
                 summary=summary,
-                bytes=sent.bytes,
+                bytes=given or sent.bytes,
                 limit=self.settings.limit,
                 usage=figures,
                 prefix=prefix,

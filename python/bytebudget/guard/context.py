@@ -40,6 +40,8 @@ class Endpoint:
     model: str = ""
     """The model, where the URL names it and the body does not."""
     namespace: str | None = None
+    given_bytes: int | None = None
+    """The size of a body that is already serialised, perhaps more loosely than `dialect` says."""
 
     @classmethod
     def at(
