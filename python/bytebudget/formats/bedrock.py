@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bytebudget._core import Layout
-from bytebudget.formats.base import SPACED, Format, Reply, Role, without_inner
+from bytebudget.formats.base import SPACED, Format, Reply, Role, strings_in, without_inner
 from bytebudget.formats.draft import Draft, Json, Path, dig
 from bytebudget.formats.media import Media, MediaKind
 
 _KINDS: tuple[MediaKind, ...] = ("image", "document", "audio", "video")
 _OWN_KEYS = ("modelId", "inferenceConfig", "toolConfig")
+_GUARDED_TEXT = ("guardContent", "text", "text")
+_CITED = ("citationsContent", "content")
 
 
 class Bedrock(Format):
@@ -19,7 +21,7 @@ class Bedrock(Format):
     dialect = SPACED
     model_key = "modelId"
     tool_keys = ("toolConfig",)
-    routing_keys = ("requestMetadata", "projectIdentifier")
+    routing_keys = ("requestMetadata", "projectIdentifier", "guardrailConfig", "schemaVersion")
     text_type = None
     marker_keys = ("cachePoint",)
     layout = Layout(
@@ -43,6 +45,15 @@ class Bedrock(Format):
     def _blocks(self, message: Json, key: str) -> list[Json]:
         return [block[key] for block in self.parts(message) if key in block]
 
+    def texts(self, message: Json) -> Iterator[tuple[Path, str]]:
+        for index, block in enumerate(self.parts(message)):
+            if isinstance(text := block.get("text"), str):
+                yield ("content", index, "text"), text
+            elif text := dig(block, *_GUARDED_TEXT):
+                yield ("content", index, *_GUARDED_TEXT), text
+            else:
+                yield from strings_in(dig(block, *_CITED), ("content", index, *_CITED))
+
     def calls(self, message: Json) -> Iterable[tuple[object, Json]]:
         return [(call.get("toolUseId"), call) for call in self._blocks(message, "toolUse")]
 
@@ -63,7 +74,9 @@ class Bedrock(Format):
         source = part[kind].get("source") or {}
         label = f"{'application' if kind == 'document' else kind}/{part[kind].get('format')}"
         name = part[kind].get("name") or dig(source, "s3Location", "uri")
-        return [Media(path, part, size, kind, source.get("bytes"), label, name, source.get("text"))]
+        blocks = [text for _, text in strings_in(source.get("content"), ())]
+        text = "\n".join(blocks) if blocks else source.get("text")
+        return [Media(path, part, size, kind, source.get("bytes"), label, name, text)]
 
     def is_signed(self, message: Json) -> bool:
         return any(self._blocks(message, "reasoningContent"))
@@ -97,6 +110,7 @@ class Bedrock(Format):
 
     def for_summary(self, request: Json, cap: int | None) -> Json:
         request = without_inner(request, "inferenceConfig", "stopSequences")
+        request = without_inner(request, "guardrailConfig", "streamProcessingMode")
         if cap is None:
             return request
         cap += dig(request, "additionalModelRequestFields", "thinking", "budget_tokens") or 0

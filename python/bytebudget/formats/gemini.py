@@ -114,7 +114,7 @@ class Gemini(Format):
         if cap:  # thoughts count against the cap
             budget = _get(_get(config, "thinkingConfig"), "thinkingBudget") or 0
             config[_key(config, "maxOutputTokens")] = cap + max(0, budget)
-        return {**request, key: config}
+        return {**without(request, *_spellings("continuationToken")), key: config}
 
     def text_only(self, request: Json) -> Json:
         shaping = ("responseMimeType", "responseSchema", "responseJsonSchema", "responseModalities")
