@@ -3,6 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from inspect import isawaitable
 from typing import Any, Self, TypeVar, Unpack
 
 from bytebudget import _core
@@ -13,9 +14,10 @@ from bytebudget.formats.base import COMPACT, Dialect
 from bytebudget.guard import pipeline
 from bytebudget.guard.background import Background
 from bytebudget.guard.context import Context, Endpoint, Summarize
-from bytebudget.guard.flow import Flow, Transport, adrive, drive, off_loop
+from bytebudget.guard.flow import Flow, Send, Transport, adrive, drive, off_loop
 from bytebudget.guard.options import Options, Where
 from bytebudget.guard.pipeline import Fitted
+from bytebudget.guard.streams import abegun, begun
 from bytebudget.history.model import History
 from bytebudget.history.notes import content_id
 from bytebudget.limits.config import Config
@@ -68,28 +70,28 @@ class Guard:
 
         `call` is also used for summaries, and again after a refusal for size.
         """
-        reply: T = self._send(Endpoint.at(**where), request, lambda send: call(send.request))
+        reply: T = self._send(Endpoint.at(**where), request, partial(_through, call))
         return reply
 
     async def asend(
         self, request: Request, call: Callable[[Any], Awaitable[T]], **where: Unpack[Where]
     ) -> T:
         """`send`, for an async `call`."""
-        reply: T = await self._asend(Endpoint.at(**where), request, lambda send: call(send.request))
+        reply: T = await self._asend(Endpoint.at(**where), request, partial(_athrough, call))
         return reply
 
     def compact(
         self, request: Request, call: Callable[[Any], object], **where: Unpack[Where]
     ) -> Fitted:
         """Summarise now, whatever the size. Later calls with this history use the summary."""
-        return drive(self._flow(pipeline.compact, request, where), lambda send: call(send.request))
+        return drive(self._flow(pipeline.compact, request, where), partial(_through, call))
 
     async def acompact(
         self, request: Request, call: Callable[[Any], Awaitable[object]], **where: Unpack[Where]
     ) -> Fitted:
         """`compact`, for an async `call`."""
         flow = self._flow(pipeline.compact, request, where)
-        return await adrive(flow, lambda send: call(send.request))
+        return await adrive(flow, partial(_athrough, call))
 
     def recall(self, request: Request, id: str, **where: Unpack[Where]) -> dict[str, Any] | None:
         """The part of `request` that a placeholder with this id stands for, if it is there."""
@@ -141,6 +143,15 @@ class Guard:
     def _asend(self, endpoint: Endpoint, request: object, transport: Transport) -> Awaitable[Any]:
         launch = partial(self._background.in_task, transport=transport)
         return adrive(pipeline.send(self._context, endpoint, request, launch), transport)
+
+
+def _through(call: Callable[[Any], Any], send: Send) -> Any:
+    return begun(call(send.request), whole=send.summary)
+
+
+async def _athrough(call: Callable[[Any], Any], send: Send) -> Any:
+    reply = call(send.request)
+    return await abegun(await reply if isawaitable(reply) else reply, whole=send.summary)
 
 
 def _take(options: dict[str, Any], key: str, kind: Any) -> Any:

@@ -1,20 +1,17 @@
 """Reading what a call gave back, whichever client made it, without holding any of it up."""
 
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-from weakref import ref
 
 import msgspec
 
 from bytebudget.formats import FORMATS, read_reply
 from bytebudget.formats.base import Format, Reply
 from bytebudget.formats.draft import Json, dig
+from bytebudget.guard.streams import Begun, Tap, events_in
 
-_KEPT_BYTES = 4_000_000
-"""Of a longer stream, the first chunk and this much of the end are kept."""
 _USAGE_EVENTS = 4
 _ALIKE = {"openai-chat": "choices", "anthropic": "type"}
 _HANG_UPS = ("ReadError", "WriteError", "RemoteProtocolError", "ConnectionClosedError")
@@ -105,71 +102,41 @@ def _plain(reply: Any) -> Json | None:
 
 def watch(reply: Any, done: Callable[[Heard], None]) -> bool:
     """Call `done` once `reply` is whole. Returns whether that is still to come."""
-    if body := _plain(reply):
-        done(Heard(body))
-        return False
-    # A raw response has it as `http_response`, a stream as `response`; or it is one itself.
-    response = getattr(reply, "http_response", None) or getattr(reply, "response", reply)
-    if getattr(response, "is_stream_consumed", True) is False and not response.is_closed:
-        _Tap(response, done)
-        return True
-    content = getattr(response, "_content", None)  # `.content` could read a stream to its end
-    done(_heard(content) if isinstance(content, bytes) else Heard())
+    source = _source(reply)
+    if isinstance(source, Tap):
+        return source.listen(lambda events: done(_heard(events)))
+    done(_heard(events_in(source)) if isinstance(source, bytes) else Heard(source))
     return False
 
 
-def _heard(content: bytes) -> Heard:
-    if content.lstrip()[:1] == b"{":
-        return Heard(_object(content))
-    return Heard(events=[line[5:] for line in content.splitlines() if line.startswith(b"data:")])
+def _source(reply: Any) -> Json | bytes | Tap | None:
+    """A reply's body, or a tap on it if it is still to be read."""
+    if isinstance(reply, dict):
+        # boto3 has what is unread under one of these keys, on top of a urllib3 response.
+        stream = reply.get("stream") or reply.get("body")
+        if (raw := getattr(stream, "_raw_stream", None)) is None:
+            return reply
+        reader = {"read": Tap.read} if hasattr(stream, "read") else {"stream": Tap.iterate}
+        return Tap().on(raw, close=Tap.close, **reader)
+    if body := _plain(reply):
+        return body
+    if isinstance(reply, Begun):
+        return reply.tap
+    if hasattr(reply, "async_segments"):  # inside google-genai
+        if isinstance(reply.response_stream, list):
+            return "".join(reply.response_stream).encode()
+        return Tap().on(reply, segments=Tap.iterate, async_segments=Tap.aiterate)
+    # A raw response has it as `http_response`, a stream as `response`; or it is one itself.
+    response = getattr(reply, "http_response", None) or getattr(reply, "response", reply)
+    if getattr(response, "is_stream_consumed", True) is False and not response.is_closed:
+        readers = {"iter_bytes": Tap.iterate, "aiter_bytes": Tap.aiterate}
+        return Tap().on(response, close=Tap.close, aclose=Tap.aclose, **readers)
+    content = getattr(response, "_content", None)  # `.content` could read a stream to its end
+    if content is False:  # how requests marks a stream
+        return Tap().on(response, iter_content=Tap.iterate, close=Tap.close)
+    return content if isinstance(content, bytes) else None
 
 
-class _Tap:
-    """Notes an HTTP response's chunks as its reader takes them, until it is closed."""
-
-    _HOOKS = ("iter_bytes", "aiter_bytes", "close", "aclose")
-
-    def __init__(self, response: Any, done: Callable[[Heard], None]) -> None:
-        self._response = ref(response)  # a cycle would keep the request's body in memory
-        self._done: Callable[[Heard], None] | None = done
-        self._first, self._chunks, self._kept = b"", deque[bytes](), 0
-        for name in self._HOOKS:
-            setattr(response, name, getattr(self, name))
-
-    def _original(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        response = self._response()
-        return getattr(type(response), name)(response, *args, **kwargs)
-
-    def _note(self, chunk: bytes) -> bytes:
-        self._chunks.append(chunk)
-        self._kept += len(chunk)
-        while self._kept > _KEPT_BYTES and len(self._chunks) > 1:
-            oldest = self._chunks.popleft()
-            self._kept -= len(oldest)
-            self._first = self._first or oldest + b"\n"
-        return chunk
-
-    def _finish(self) -> None:
-        if done := self._done:
-            self._done = None
-            done(_heard(b"".join([self._first, *self._chunks])))
-            self._chunks.clear()
-
-    def iter_bytes(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
-        return (self._note(chunk) for chunk in self._original("iter_bytes", *args, **kwargs))
-
-    def aiter_bytes(self, *args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
-        return self._anote(self._original("aiter_bytes", *args, **kwargs))
-
-    async def _anote(self, chunks: Any) -> AsyncIterator[bytes]:
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                yield self._note(chunk)
-
-    def close(self) -> None:
-        self._original("close")
-        self._finish()
-
-    async def aclose(self) -> None:
-        await self._original("aclose")
-        self._finish()
+def _heard(events: list[Any]) -> Heard:
+    bodies = _parsed(events) if len(events) == 1 else []
+    return Heard(bodies[0]) if bodies and read_reply(bodies[0]) else Heard(events=events)
