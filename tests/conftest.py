@@ -5,6 +5,7 @@ import bytebudget
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.clients import gateway  # noqa: F401
 from tests.redis_server import redis_server  # noqa: F401
 from tests.stores import any_store, shared_spec  # noqa: F401
 from tests.wires import WIRES

@@ -1,4 +1,4 @@
-"""The OpenAI and Anthropic SDKs, which one generator made.
+"""The OpenAI and Anthropic SDKs, which one generator made, with their clients for each cloud.
 
 Every call of theirs passes through the client's `request` method before it is serialised, signed
 and retried. That method is replaced on one instance; the HTTP client under it is not touched.
@@ -8,83 +8,100 @@ from collections.abc import Callable
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any
+from urllib.parse import urlsplit
 
 from bytebudget import _core
 from bytebudget.errors import RequestError
 from bytebudget.formats import route
-from bytebudget.formats.base import COMPACT
+from bytebudget.formats.draft import Json
 from bytebudget.guard.api import Guard
-from bytebudget.guard.context import Endpoint
 from bytebudget.guard.flow import Send
+from bytebudget.integrations.calls import endpoint_of, sender, static_key
 
 _NOT_SENT = ("Omit", "NotGiven")
-_FOR_THE_CALLERS_REPLY = ("x-stainless-raw-response", "____stainless_override_cast_to")
+_FOR_THE_CALLERS_REPLY = (
+    "x-stainless-raw-response",
+    "____stainless_override_cast_to",
+    "accept",
+    "idempotency-key",
+)
 
 
 def wrap(client: Any, guard: Guard) -> Any:
-    if not hasattr(client, "with_options"):
-        raise TypeError(f"cannot wrap {type(client).__name__}: wrap the client that it belongs to")
-    return _guarded(type(client).copy(client), guard)
+    return _copy(client, guard)
 
 
-def _guarded(client: Any, guard: Guard) -> Any:
+def _copy(original: Any, guard: Guard, /, **changes: Any) -> Any:
+    client = type(original).copy(original, **changes)
     request = client.request
     is_async = iscoroutinefunction(request)
-    run = guard._asend if is_async else guard._send
+    run = sender(guard, is_async)
+    # Anthropic's SDK drains iterators and reads files only inside `request`, and each only once.
+    prepare = getattr(client, "_copy_and_prepare", None)
 
-    def guarded_request(cast_to: Any, options: Any, **how: Any) -> Any:
-        routed = options.method == "post" and route(options.url)
-        if not routed or not isinstance(options.json_data, dict):
+    def call(cast_to: Any, options: Any, body: Json | None, how: Json) -> Any:
+        host = urlsplit(options.url).netloc or client.base_url.netloc.decode()
+        endpoint = body and endpoint_of(host, options.url, body, _key(client, options))
+        if not endpoint:
             return request(cast_to, options, **how)
-        options, body = _body(client, options)
-        endpoint = Endpoint(client.base_url.netloc.decode(), routed[0], COMPACT, _key(client))
         return run(endpoint, body, partial(_send, request, cast_to, options, how, body))
 
-    async def guarded_async_request(cast_to: Any, options: Any, **how: Any) -> Any:
-        return await guarded_request(cast_to, options, **how)
+    def guarded(cast_to: Any, options: Any, **how: Any) -> Any:
+        body = _body(options)
+        if prepare and body and (body := _plain(body)) is None:
+            options = prepare(options)
+            body = options.json_data
+        return call(cast_to, options, body, how)
 
-    def copy(*args: Any, **kwargs: Any) -> Any:
-        return _guarded(type(client).copy(client, *args, **kwargs), guard)
+    async def aguarded(cast_to: Any, options: Any, **how: Any) -> Any:
+        body = _body(options)
+        if prepare and body and (body := _plain(body)) is None:
+            options = await prepare(options)
+            body = options.json_data
+        return await call(cast_to, options, body, how)
 
-    client.request = guarded_async_request if is_async else guarded_request
-    client.copy = client.with_options = copy
+    client.request = aguarded if is_async else guarded
+    client.copy = client.with_options = partial(_copy, client, guard)
     return client
 
 
-def _body(client: Any, options: Any) -> tuple[Any, Any]:
-    """The body as the SDK would send it, and options that can be sent more than once."""
+def _body(options: Any) -> Json | None:
+    """What the SDK would send, if this is a model call."""
+    if options.method != "post" or not route(options.url):
+        return None
+    if not isinstance(options.json_data, dict):
+        return None
     merged = options.json_data | dict(options.extra_json or {})
-    body = {key: value for key, value in merged.items() if type(value).__name__ not in _NOT_SENT}
-    if prepare := getattr(client, "_copy_and_prepare", None):
-        try:
-            body = _core.plain(body)
-        except RequestError:  # Anthropic's SDK drains iterators and reads files only now
-            options = prepare(options)
-            body = options.json_data
-    return options, body
+    return {key: value for key, value in merged.items() if type(value).__name__ not in _NOT_SENT}
 
 
-def _key(client: Any) -> str | None:
-    return None if getattr(client, "_api_key_provider", None) else getattr(client, "api_key", None)
+def _plain(body: Json) -> Json | None:
+    try:
+        plain: Json = _core.plain(body)
+    except RequestError:
+        return None
+    return plain
+
+
+def _key(client: Any, options: Any) -> str | None:
+    own = vars(client)
+    headers = (*client._custom_headers.items(), *(options.headers or {}).items())
+    api_key = None if own.get("_api_key_provider") else own.get("api_key")
+    aws_key = None if own.get("aws_session_token") else own.get("aws_access_key")
+    return static_key(headers, api_key, aws_key)
 
 
 def _send(
-    request: Callable[..., Any],
-    cast_to: Any,
-    options: Any,
-    how: dict[str, Any],
-    body: object,
-    send: Send,
+    request: Callable[..., Any], cast_to: Any, options: Any, how: Json, body: object, send: Send
 ) -> Any:
-    if send.request is body:
-        return request(cast_to, options, **how)
-    changes = {"json_data": send.request, "extra_json": None}
+    # Always on a copy of the options: OpenAI's SDK changes those that it is given.
+    changes = {} if send.request is body else {"json_data": send.request, "extra_json": None}
     if not send.summary:
         return request(cast_to, options.model_copy(update=changes), **how)
     changes["headers"] = {
         name: value
         for name, value in (options.headers or {}).items()
-        if name.lower() not in (*_FOR_THE_CALLERS_REPLY, "idempotency-key")
+        if name.lower() not in _FOR_THE_CALLERS_REPLY
     }
     changes |= {"post_parser": lambda reply: reply, "idempotency_key": None}
     if send.timeout:

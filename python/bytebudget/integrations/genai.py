@@ -1,0 +1,74 @@
+"""A `google.genai.Client`, for the Gemini API and for Vertex AI.
+
+All its parts send through one API client, whose `_request` gets each call after it is converted to
+wire form, and before it is serialised, authorised and retried. The copy gets a view of that API
+client: the same state and connections, under a subclass.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+from bytebudget.formats.base import SPACED
+from bytebudget.guard.api import Guard
+from bytebudget.guard.context import Endpoint
+from bytebudget.guard.flow import Send
+from bytebudget.integrations import calls
+
+
+def wrap(client: Any, guard: Guard) -> Any:
+    api = client._api_client
+    base: Any = getattr(api, "_unguarded", type(api))
+    # A client closes its connections when it is collected. So the copy keeps the original alive,
+    # and to close the copy is to let go: that closes them unless the original is still in use.
+    held = [client]
+
+    def guarded(name: str, is_async: bool) -> Callable[..., Any]:
+        run = calls.sender(guard, is_async)
+
+        def method(
+            self: Any, http_request: Any, http_options: Any = None, stream: bool = False
+        ) -> Any:
+            send = partial(getattr(base, name), self, http_options=http_options)
+            url, body = urlsplit(http_request.url), http_request.data
+            key = calls.static_key((), self.api_key)
+            if endpoint := calls.endpoint_of(url.netloc, url.path, body, key, SPACED):
+                return run(endpoint, body, partial(_send, send, http_request, stream, endpoint))
+            return send(http_request, stream=stream)
+
+        return method
+
+    methods = {
+        "_unguarded": base,
+        "_request": guarded("_request", is_async=False),
+        "_async_request": guarded("_async_request", is_async=True),
+        "close": lambda self: held.clear(),
+        "__del__": lambda self: None,
+    }
+    view: Any = object.__new__(type(base.__name__, (base,), methods))
+    view.__dict__ = api.__dict__
+    return _rebound(client, api, view)
+
+
+def _rebound(part: Any, api: Any, view: Any) -> Any:
+    """A client, or one of its parts such as `models` or `aio`, that sends through `view`."""
+    if part is api:
+        return view
+    if getattr(part, "__dict__", {}).get("_api_client") is not api:
+        return part
+    return calls.twin(part, **{name: _rebound(v, api, view) for name, v in vars(part).items()})
+
+
+def _send(
+    request: Callable[..., Any], given: Any, stream: bool, endpoint: Endpoint, send: Send
+) -> Any:
+    if not (send.summary and endpoint.format):
+        return request(replace(given, data=send.request), stream=stream)
+    model, data = calls.summary_model(endpoint.format, given.data, send.request)
+    url, timeout = calls.summary_url(given.url, endpoint.format, model), send.timeout
+    headers = dict(given.headers)
+    return request(
+        replace(given, url=url, headers=headers, data=data, timeout=timeout or given.timeout)
+    )
