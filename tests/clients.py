@@ -40,6 +40,8 @@ os.environ.update(
 DOC = Path(__file__).parents[1] / "docs" / "integrations.md"
 MiB = 2**20
 STEPS = 40
+SCREENSHOT = 384 * 1024
+"""Forty of these are 21 MB. Frameworks copy the whole history on each step, so more is slow."""
 
 
 def environment(url):
@@ -114,7 +116,8 @@ def gateway(monkeypatch, tmp_path):
         own = re.match("(OPENAI|ANTHROPIC|AZURE|GOOGLE|GEMINI|AWS)_(?!.*(DISABLE|FILE))", name)
         if own or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
-    warnings.filterwarnings("ignore", "Inheritance class AiohttpClientSession")  # in google-genai
+    # What aiohttp says of how google-genai uses it
+    warnings.filterwarnings("ignore", "Inheritance class Aiohttp|Sending a large body directly")
     gateway = Gateway()
     gateway.store = str(tmp_path / "store.db")
     with gateway.serve() as gateway.url:

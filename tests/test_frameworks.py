@@ -6,6 +6,7 @@ import pytest
 
 from tests.clients import (
     KINDS,
+    SCREENSHOT,
     STEPS,
     MiB,
     example,
@@ -135,7 +136,7 @@ def agent_of(gateway, steps, size):
 async def test_forty_screenshots_behind_16_mib(heading, name, loop, is_async, stream, gateway):
     gateway.limit, gateway.forgetful = 16 * MiB, True
     async with example(heading) as names:
-        said = await loop(names[name], agent_of(gateway, STEPS, MiB), stream, is_async)
+        said = await loop(names[name], agent_of(gateway, STEPS, SCREENSHOT), stream, is_async)
     assert said.endswith("Done.")
     assert "Goal:" not in said
     assert not gateway.refused

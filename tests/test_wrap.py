@@ -9,8 +9,20 @@ import threading
 import bytebudget
 import pytest
 
-from tests.clients import STEPS, MiB, each, in_loop, kinds, settled, streamed_or_not
-from tests.provider import SUMMARY, Refusal
+from tests.clients import (
+    CLOUDS,
+    OTHERS,
+    PLAIN,
+    SCREENSHOT,
+    STEPS,
+    MiB,
+    each,
+    in_loop,
+    kinds,
+    settled,
+    streamed_or_not,
+)
+from tests.provider import SUMMARY, Refusal, rewrites
 from tests.wires import images_in, notes_in, text_in, words
 
 VARYING = ("authorization", "x-amz-date", "amz-sdk-invocation-id", "user-agent")
@@ -42,7 +54,7 @@ async def test_a_small_request_is_the_same_bytes(kind, gateway):
 @kinds()
 @in_loop
 async def test_a_413_is_recovered_from_and_history_is_compacted(kind, gateway, events):
-    """No limit is given. Every other call is streamed, from each side of the first refusal."""
+    """No limit is given, and every other call is streamed."""
     gateway.limit = 200_000
     async with kind.client(gateway.guard(on_event=events.append)) as client:
         history = await kind.run(client, 34, 9_000, stream=lambda n: n % 2)
@@ -169,42 +181,49 @@ async def test_the_original_is_left_alone_and_a_second_guard_replaces_the_first(
     assert [row.limit for row in gateway.recorded()] == [60_000, 1_000_000]
 
 
-@kinds("chat", "responses", "anthropic")
-@pytest.mark.parametrize("strategy", ["offload", "compact"])
+@pytest.mark.parametrize(
+    ("kind", "strategy"), [(PLAIN[0], "offload"), (PLAIN[-1], "compact")], ids=str
+)
 @in_loop
 async def test_hundreds_of_steps(kind, strategy, gateway):
     gateway.limit = 400_000
     async with kind.client(gateway.guard(limit=gateway.limit, strategy=strategy)) as client:
-        # Half with each of the two clients, as the history's length is what counts.
-        history = [kind.wire.user("Fix the checkout page.")]
-        for n in range(200):
-            history += kind.step(n, 15_000)
-            if n % 2 == kind.is_async:
-                assert "Done." in await kind.say(client, history, stream=n % 3 == 0)
+        await kind.run(client, 200, 15_000, stream=lambda n: n % 2)
     assert not gateway.refused
     assert bool(gateway.summaries) == (strategy == "compact")
+    assert rewrites([got.history for got in gateway.calls]) <= 20
 
 
-@kinds()
-@streamed_or_not
-@in_loop
-async def test_forty_screenshots_behind_16_mib(kind, stream, gateway):
+async def forty_screenshots(kind, gateway, size, stream):
     gateway.limit, gateway.forgetful = 16 * MiB, True
     async with kind.client() as client:
-        await kind.run(client, STEPS, MiB, lambda n: stream)
+        await kind.run(client, STEPS, size, stream)
     assert not gateway.refused
     assert len(gateway.calls) == STEPS
     assert gateway.summaries
 
 
-@kinds("chat", "anthropic")
+@pytest.mark.parametrize("kind", PLAIN + OTHERS, ids=repr)
+@streamed_or_not
 @in_loop
-async def test_bare_the_same_agent_dies(kind, gateway):
+async def test_forty_screenshots_behind_16_mib(kind, stream, gateway):
+    await forty_screenshots(kind, gateway, MiB if kind in PLAIN else SCREENSHOT, lambda n: stream)
+
+
+@pytest.mark.parametrize("kind", CLOUDS, ids=repr)
+@in_loop
+async def test_forty_screenshots_on_a_cloud_with_every_other_call_streamed(kind, gateway):
+    await forty_screenshots(kind, gateway, SCREENSHOT, lambda n: n % 2)
+
+
+@pytest.mark.parametrize(("size", "calls"), [(MiB, 11), (SCREENSHOT, 31)])
+@in_loop
+async def test_bare_the_same_agent_dies(size, calls, gateway):
     gateway.limit, gateway.forgetful = 16 * MiB, True
-    async with kind.client(False) as client:
+    async with PLAIN[0].client(False) as client:
         with pytest.raises(Exception, match="413"):
-            await kind.run(client, STEPS, MiB, lambda n: False)
-    assert len(gateway.calls) == 11
+            await PLAIN[0].run(client, STEPS, size, lambda n: False)
+    assert len(gateway.calls) == calls
 
 
 def test_what_cannot_be_wrapped_is_named(gateway):

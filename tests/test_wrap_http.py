@@ -86,11 +86,13 @@ def test_a_summary_goes_to_its_own_model_and_is_not_streamed(wire, path, summary
     request = large(wire) | ({"anthropic_version": "1"} if wire is ANTHROPIC else {})
     if wire not in (CHAT, RESPONSES):
         request = {key: value for key, value in request.items() if "model" not in key}
-    with bytebudget.wrap(
-        httpx2.Client(), guard=gateway.guard(limit=LIMIT, summary_model="s")
-    ) as http:
-        with http.stream("POST", gateway.url + path, content=wire.dumps(request)) as response:
-            assert response.read()
+    with (
+        bytebudget.wrap(
+            httpx2.Client(), guard=gateway.guard(limit=LIMIT, summary_model="s")
+        ) as http,
+        http.stream("POST", gateway.url + path, content=wire.dumps(request)) as response,
+    ):
+        assert response.read()
     summary, call = gateway.received
     assert (summary.path, call.path) == (summary_path, path)
     assert summary.request.get("model") == ("s" if "model" in request else None)
