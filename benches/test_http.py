@@ -1,0 +1,171 @@
+"""What `wrap` costs and saves, through real clients to a server that does next to nothing."""
+
+import asyncio
+import json
+import multiprocessing
+import socket
+import threading
+import uuid
+
+import bytebudget
+import httpx2
+import pytest
+
+from benches import shapes
+from tests import clients
+from tests.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES
+
+LIMIT = 16 * 2**20
+REPLIES = {
+    b"completions": CHAT,
+    b"responses": RESPONSES,
+    b"messages": ANTHROPIC,
+    b"invoke": ANTHROPIC,
+    b"generateContent": GEMINI,
+    b"converse": BEDROCK,
+}
+
+
+def answer(connection):
+    """Throws each body away unparsed, and gives a fixed reply."""
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
+    bodies = {end: json.dumps(w.reply("Done.", 1000, 900)).encode() for end, w in REPLIES.items()}
+    replies = {end: head % (len(body), body) for end, body in bodies.items()}
+    reader, scratch = connection.makefile("rb"), memoryview(bytearray(2**20))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    while first := reader.readline():
+        for line in iter(reader.readline, b"\r\n"):
+            if line.lower().startswith(b"content-length:"):
+                left = int(line[15:])
+        while left and (got := reader.readinto(scratch[:left])):
+            left -= got
+        connection.sendall(next(reply for end, reply in replies.items() if end in first))
+
+
+def serve(listener):
+    while True:
+        threading.Thread(target=answer, args=[listener.accept()[0]], daemon=True).start()
+
+
+@pytest.fixture(scope="module")
+def url():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = multiprocessing.get_context("spawn").Process(target=serve, args=[listener])
+        server.start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in clients.environment(url).items():
+                patch.setenv(name, value)
+            yield url
+        server.kill()
+        server.join()
+
+
+def guard():
+    """Offload, since after a compaction there would be next to nothing left to send."""
+    return bytebudget.Guard(limit=LIMIT, strategy="offload", namespace=uuid.uuid4().hex)
+
+
+LABELS = ["chat", "responses", "anthropic", "anthropic-async", "gemini", "converse", "invoke"]
+KINDS = [kind for kind in clients.KINDS if repr(kind) in (*LABELS, "httpx2", "httpx")]
+
+
+@pytest.fixture(params=KINDS, ids=repr)
+def calls(request, url):
+    """A kind of client, and a call through it wrapped and bare."""
+    kind = request.param
+
+    def caller(client):
+        if kind.call is clients.post:
+            return lambda body: client.post(url + CHAT.path, json=body).json()
+        if kind.is_async:
+            return lambda body: runner.run(kind.call(client, body, False))
+        return lambda body: kind.call(client, body, False)
+
+    with asyncio.Runner() as runner:
+        manager = kind.client(False)
+        bare = runner.run(manager.__aenter__())
+        yield kind, caller(bytebudget.wrap(bare, guard=guard())), caller(bare)
+        runner.run(manager.__aexit__(None, None, None))
+
+
+def test_a_small_call(race, targets, calls):
+    kind, wrapped, bare = calls
+    request = kind.wire.request(kind.wire.agent(3, text=1000))
+    seconds = race(lambda: wrapped(request), bare=lambda: bare(request), rounds=60, calls=5)
+    what = f"wrap, {kind}, 4 KB"
+    targets.note(
+        f"{what}, added to {seconds['bare'] * 1e6:,.0f} µs",
+        (seconds["ours"] - seconds["bare"]) * 1e6,
+        " µs",
+    )
+    targets.at_most(
+        f"{what}, slower than bare by", 100 * (seconds["ours"] / seconds["bare"] - 1), 5, "%"
+    )
+
+
+def reloaded(value):
+    """Equal, but made of new strings, as if from a database."""
+    if isinstance(value, dict):
+        return {key: reloaded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(reloaded, value))
+    return value[:1] + value[1:] if isinstance(value, str | bytes) else value
+
+
+@pytest.mark.parametrize("state", ["warm", "cold"])
+def test_a_50_mb_history(race, targets, calls, state):
+    kind, wrapped, bare = calls
+    steps = (message for n in range(54) for message in kind.step(n, 693_000))
+    request = kind.wire.request([kind.wire.user("Fix the checkout page."), *steps])
+    setup = (lambda: reloaded(request)) if state == "cold" else lambda: request
+    seconds = race(wrapped, bare=bare, setup=setup, rounds=4)
+    what = f"wrap, {kind}, 50 MB under 16 MiB, {state}"
+    targets.note(what, seconds["ours"] * 1000, " ms")
+    targets.at_least(f"{what}, against bare", seconds["bare"] / seconds["ours"], 2, "x")
+
+
+class Sink(httpx2.BaseTransport):
+    def handle_request(self, request):
+        self.sent = request.content
+        return httpx2.Response(200, json=CHAT.reply("Done.", 1000, 900))
+
+
+class Trimming(Sink):
+    """Keeps the newest images, with the standard library."""
+
+    keep = 0
+
+    def handle_request(self, request):
+        body = json.loads(request.content)
+        lists = (m["content"] for m in body["messages"] if isinstance(m["content"], list))
+        images = [part for parts in lists for part in parts if part["type"] == "image_url"]
+        for part in images[: -self.keep]:
+            part.clear()
+            part.update(type="text", text="[image left out]")
+        trimmed = httpx2.Request("POST", request.url, content=json.dumps(body).encode())
+        return super().handle_request(trimmed)
+
+
+def test_the_http_path_against_the_standard_library(race, targets):
+    """Both get the same bytes and keep the same images. No socket is in the timing."""
+    content, url = shapes.dumps(shapes.founding_case()), "http://127.0.0.1" + CHAT.path
+    sink, trimming = Sink(), Trimming()
+    ours, peer = (
+        bytebudget.wrap(httpx2.Client(transport=sink), guard=guard()),
+        httpx2.Client(transport=trimming),
+    )
+    ours.post(url, content=content)
+    trimming.keep = sink.sent.count(b"data:image/png")
+    seconds = race(
+        lambda: ours.post(url, content=content),
+        json=lambda: peer.post(url, content=content),
+        rounds=8,
+    )
+    assert len(sink.sent) <= LIMIT
+    assert trimming.sent.count(b"data:image/png") == trimming.keep
+    what = "wrap, httpx2, the founding case as bytes"
+    targets.note(what, seconds["ours"] * 1000, " ms")
+    targets.at_most(
+        f"{what}, against json.loads and json.dumps", seconds["ours"] / seconds["json"], 0.5, "x"
+    )
