@@ -138,5 +138,4 @@ def _source(reply: Any) -> Json | bytes | Tap | None:
 
 
 def _heard(events: list[Any]) -> Heard:
-    bodies = _parsed(events) if len(events) == 1 else []
-    return Heard(bodies[0]) if bodies and read_reply(bodies[0]) else Heard(events=events)
+    return Heard(dig(_parsed(events), 0)) if len(events) == 1 else Heard(events=events)

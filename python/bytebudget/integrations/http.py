@@ -5,7 +5,7 @@ these see the body that goes out.
 """
 
 import re
-from copy import copy
+from collections.abc import Iterable
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any
@@ -20,7 +20,7 @@ from bytebudget.guard.context import Endpoint
 from bytebudget.guard.flow import Send
 from bytebudget.integrations import calls
 
-_SEAL = re.compile("signature|hmac|digest|checksum|md5|sha256", re.IGNORECASE)
+_SEAL = re.compile("signature|hmac|digest|checksum|md5|sha256")
 _WHY_UNREAD = {
     "signed": "is already signed, so wrap the SDK's client instead",
     "compressed": "is already compressed",
@@ -45,16 +45,16 @@ def wrap(original: Any, guard: Guard) -> Any:
     def guarded(request: Any, **how: Any) -> Any:
         if request.method != "POST" or calls.is_guarded.get() or not route(request.url.path):
             return unguarded(request, **how)
-        why = _sealed(request)
+        url, headers = request.url, dict(request.headers.items())
+        query = url.params if url.query else {}
+        why = _sealed(headers, query) if hasattr(request, "_content") else "streamed"
         if why or (body := calls.parsed(request.content)) is None:
             if (why := why or "not_json") not in warned:
                 warned.add(why)
                 message = f"Requests go out unguarded where the body {_WHY_UNREAD[why]}."
                 guard._context.emit(Event("warning", "unguarded", message, source=why))
             return unguarded(request, **how)
-        url = request.url
-        key = calls.static_key(request.headers.items(), url.query and url.params.get("key"))
-        size = len(request.content)
+        key, size = calls.static_key(headers.items(), query.get("key")), len(request.content)
         endpoint = calls.endpoint_of(url.netloc.decode(), url.path, body, key, given_bytes=size)
         if not endpoint:
             return unguarded(request, **how)
@@ -73,23 +73,19 @@ def wrap(original: Any, guard: Guard) -> Any:
     return client
 
 
-def _sealed(request: Any) -> str | None:
-    """Why the body can be neither read nor changed, if that is so."""
-    headers = request.headers
-    if not hasattr(request, "_content"):
-        return "streamed"
+def _sealed(headers: dict[str, str], query: Iterable[str]) -> str | None:
+    """Why the body cannot be changed, if that is so."""
     if headers.get("content-encoding", "identity") != "identity":
         return "compressed"
     scheme = headers.get("authorization", "").rpartition(" ")[0]
-    fields = request.url.params if request.url.query else ()
-    return "signed" if _SEAL.search(" ".join([scheme, *headers, *fields])) else None
+    return "signed" if _SEAL.search(" ".join([scheme, *headers, *query]).lower()) else None
 
 
 def _request(given: Any, endpoint: Endpoint, body: Json, send: Send) -> Any:
     if send.request is body:
         return given
     url, headers, data = given.url, given.headers.copy(), send.request
-    extensions = copy(given.extensions)
+    extensions = dict(given.extensions)
     for name in ("content-length", "transfer-encoding"):
         headers.pop(name, None)
     if send.summary and endpoint.format:
