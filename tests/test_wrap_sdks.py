@@ -457,3 +457,12 @@ def test_a_gemini_summary_does_not_continue_the_callers_reply(gateway):
         config = {"continuation_token": b"token"}
         client.models.generate_content(model="m", contents=screenshots(GEMINI), config=config)
     assert [b"continuationToken" in got.body for got in gateway.received] == [False, True]
+
+
+@in_loop
+async def test_geminis_async_half_can_be_wrapped_alone(gateway):
+    with genai.Client() as whole:
+        async with bytebudget.wrap(whole.aio, limit=LIMIT) as client:
+            reply = await client.models.generate_content(model="m", contents=screenshots(GEMINI))
+    assert reply.text == "Done."
+    assert gateway.summaries
