@@ -1,7 +1,6 @@
-"""Compaction: whether this call needs it, and the requests that get its summary."""
+"""Compaction: the requests that get a summary, and the checkpoint that it becomes."""
 
 from copy import copy
-from dataclasses import dataclass
 from math import inf
 
 from msgspec.structs import replace
@@ -23,58 +22,13 @@ from bytebudget.guard.summaries import (
     recent_attempt,
     with_output_cap,
 )
+from bytebudget.guard.triggers import MANUAL, Cause
 from bytebudget.history import compact
 from bytebudget.history.checkpoints import Checkpoint
-from bytebudget.history.compact import Trigger
 from bytebudget.history.model import History
 from bytebudget.history.transcript import transcript
 from bytebudget.history.weight import Weight
 from bytebudget.limits.settings import Settings, show_size
-
-
-@dataclass(frozen=True)
-class Cause:
-    reason: str
-    trigger: Trigger | None = None
-    futile: bool = False
-    """Whether the next summary would be due too soon after this one."""
-    scale: float = 1
-    """The provider's tokens for each estimated one, in this conversation."""
-
-
-MANUAL = Cause("manual")
-
-
-def cause_of(call: Call, shaped: Shaped) -> Cause | None:
-    """The trigger that this request has passed, if any."""
-    settings, view, sent = call.settings, shaped.view, shaped.sent
-    by_bytes, by_tokens = compact.byte_trigger(settings), compact.token_trigger(settings)
-    if by_bytes is None and settings.limit and sent.bytes > settings.limit:
-        by_bytes = Trigger(settings.limit, "limit")
-    if not by_tokens and (not by_bytes or (view.bytes < by_bytes.figure and not shaped.media)):
-        return None
-    shed = shaped.media.plan.causes if shaped.media else {}
-    sizes = list(view.sizes)
-    for media, growth in shaped.media.growth.items() if shaped.media else ():
-        sizes[media.path[0]] += growth
-
-    passed: dict[str, tuple[Trigger, list[int], int]] = {}
-    tokens = call.tokens(sent) if by_tokens else 0
-    scales = {"payload": 1, "tokens": tokens / sent.total_tokens if tokens else 1}
-    if by_bytes and (sent.bytes >= by_bytes.figure or "limit" in shed):
-        passed["payload"] = by_bytes, sizes, view.frame.bytes
-    if by_tokens and (tokens >= by_tokens.figure or "window" in shed):
-        checked = settings.mid_loop_tokens or view.roles[-1:] != ["tool"]
-        if checked or tokens > (settings.window or 0):
-            passed["tokens"] = by_tokens, view.tokens, view.frame.tokens
-    if not passed or not view.starts or view.is_partial:
-        return None
-    futile = all(
-        compact.is_futile(view, loads, fixed, trigger.figure / scales[name], settings.growth_window)
-        for name, (trigger, loads, fixed) in passed.items()
-    )
-    reason = "both" if len(passed) == 2 else next(iter(passed))
-    return Cause(reason, next(iter(passed.values()))[0], futile, scales["tokens"])
 
 
 class Compaction:
@@ -251,9 +205,7 @@ class Compaction:
     def _event(self, before: Shaped, after: Shaped, count: int) -> Event:
         call, trigger = self.main, self.cause.trigger
         source = trigger.source if trigger else None
-        if source in ("limit", "window") and getattr(call.settings, source) != getattr(
-            call.configured, source
-        ):
+        if source and getattr(call.settings, source) != getattr(call.configured, source):
             source = f"learned {source}"
         sizes = f"{show_size(before.view.bytes)} to {show_size(after.sent.bytes)}"
         return Event(

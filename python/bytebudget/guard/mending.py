@@ -51,7 +51,8 @@ def edit_media(
     gone: Collection[Media],
     refused_ids: Collection[str],
 ) -> MediaEdits:
-    """
+    """Bring the media of `history` within the settings.
+
     Args:
         gone: Media that are left out whatever the size.
         refused_ids: Content that the provider has refused.

@@ -8,15 +8,17 @@ from bytebudget import _core
 from bytebudget.cache import monitor
 from bytebudget.errors import CompactionError, RequestError
 from bytebudget.events import Event, log, origin
-from bytebudget.guard import compaction, rolling, telemetry
+from bytebudget.guard import rolling, telemetry
 from bytebudget.guard.background import Job
 from bytebudget.guard.call import Call
+from bytebudget.guard.compaction import Compaction
 from bytebudget.guard.context import Context, Endpoint
 from bytebudget.guard.flow import Flow, Send, Work, work
 from bytebudget.guard.recovery import MOST_SENDS, Recovery, Retry
 from bytebudget.guard.replies import Heard, Refused, watch
 from bytebudget.guard.shaping import Shaped
 from bytebudget.guard.summaries import describe
+from bytebudget.guard.triggers import MANUAL, Cause, cause_of
 from bytebudget.history.model import History
 from bytebudget.limits.settings import show_size
 
@@ -63,7 +65,7 @@ def compact(context: Context, endpoint: Endpoint, request: object) -> Flow[Fitte
         call.warn("server_state", "The server holds part of this history; it cannot be summarised.")
         return _fitted(call, shaped)
     recovery = Recovery(call)
-    attempt = compaction.Compaction(call, recovery, compaction.MANUAL, call.settings)
+    attempt = Compaction(call, recovery, MANUAL, call.settings)
     try:
         shaped = yield from attempt.run(shaped)
     except Refused as error:
@@ -138,27 +140,26 @@ class _Exchange:
     def _prepare(self) -> Flow[Shaped]:
         call = self.call
         try:
-            shaped, cause = yield Work(self._shape, call.is_heavy)
+            shaped, cause = yield from call.work(self._shape)
             if cause:
-                attempt = compaction.Compaction(call, self.recovery, cause, self.sent_under)
+                attempt = Compaction(call, self.recovery, cause, self.sent_under)
                 shaped = yield from attempt.if_due(shaped)
                 self.has_compacted = attempt.was_tried
             if self._may_lose_text() and not call.fits(shaped.sent):
                 call.go_to_extremes(drop_steps=True)
-                shorter: Shaped = yield from call.work(call.shape)
+                shorter = yield from call.work(call.shape)
                 if call.fits(shorter.sent):
                     return shorter
                 call.go_to_extremes(drop_steps=False)
         except Exception as error:
             call.events.append(_unreadable(call.context, error))
             return Shaped(call.history, call.history, call.history)
-        prepared: Shaped = shaped
-        return prepared
+        return shaped
 
-    def _shape(self) -> tuple[Shaped, compaction.Cause | None]:
+    def _shape(self) -> tuple[Shaped, Cause | None]:
         shaped = self.call.shape()
         may_compact = self.call.settings.strategy == "compact" and not self.has_compacted
-        return shaped, compaction.cause_of(self.call, shaped) if may_compact else None
+        return shaped, cause_of(self.call, shaped) if may_compact else None
 
     def _may_lose_text(self) -> bool:
         return self.call.settings.strategy == "compact" and not self.call.history.is_partial

@@ -85,7 +85,8 @@ def plan_offload(
     unwanted: Mapping[Media, str],
     window: int | None,
 ) -> Plan:
-    """
+    """Decide for the last call of `history`, by way of every call before it.
+
     Args:
         growth: The bytes that repair will add to an image, or take from it, at most.
         unwanted: Media that go whatever the size, each with the reason to give.
