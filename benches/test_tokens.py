@@ -3,6 +3,7 @@
 import base64
 import importlib.util
 import random
+import statistics
 import sysconfig
 from pathlib import Path
 
@@ -79,6 +80,7 @@ def test_accuracy_with_an_anchor(kind, name, tokenizers, targets):
         targets.at_most(what, worst, 3, "%")
     else:
         targets.note(what, worst, "%")
+    targets.note(what.replace("worst", "median"), statistics.median(errors[1:]), "%")
 
 
 def test_speed(tokenizers, race, targets):

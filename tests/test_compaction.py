@@ -2,11 +2,13 @@ import asyncio
 import json
 import logging
 import threading
+from functools import partial
 from itertools import pairwise
 
 import pytest
 from bytebudget import CompactionError, Guard, compaction_request, namespace
 from bytebudget.store import Store
+from openai import OpenAI
 
 from benches.shapes import founding_case
 from tests.provider import SUMMARY, Provider, Refusal, count_tokens, grow, rewrites
@@ -661,3 +663,12 @@ def test_a_lone_surrogate_in_a_quoted_request():
 def test_an_async_summariser_under_a_sync_call_is_named_as_the_cause():
     with pytest.raises(CompactionError, match="async summariser"):
         Guard(summarize=Provider().acall).compact(CHAT.request(CHAT.agent(3)), Provider())
+
+
+@pytest.mark.parametrize("cut_off", [False, True])
+def test_a_call_that_always_streams_gets_its_summary(cut_off):
+    provider = Provider(rule=lambda got: {"cut_off": cut_off})
+    with provider.serve() as url, OpenAI(base_url=url, api_key="none") as client:
+        call = partial(client.chat.completions.create, stream=True)
+        fitted = Guard().compact(CHAT.request(CHAT.agent(5)), lambda request: call(**request))
+    assert (SUMMARY in text_in(fitted.request)) is not cut_off

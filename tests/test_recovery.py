@@ -1,4 +1,5 @@
 import asyncio
+import json
 import time
 
 import httpx2
@@ -463,3 +464,17 @@ def test_documents_that_add_up_to_a_total():
     grow(Guard(), provider, 6, lambda n: CHAT.step(n, "ok", CHAT.pdf(pdf(1) + bytes(30_000 + n))))
     assert len(provider.refused) == 1
     assert len(list(files_in(provider.calls[-1].request, b"%PDF"))) == 2
+
+
+def test_an_errors_body_that_is_returned_as_a_dict():
+    provider = Provider(window=8000)
+
+    def call(request):
+        try:
+            return provider(request)
+        except Refusal as refusal:
+            return json.loads(refusal.body)
+
+    assert "choices" in Guard().send(CHAT.request(CHAT.agent(20, text=2000)), call)
+    unpaired = CHAT.request(CHAT.agent(1)[:-1])
+    assert "tool message" in Guard().send(unpaired, call)["error"]["message"]

@@ -21,6 +21,7 @@ _OWN_KEYS = ("system", "anthropic_version", "stop_sequences", "output_config")
 _THINKING = ("thinking", "redacted_thinking")
 _OWN_BLOCKS = ("image", "document", "tool_use", "tool_result", *_THINKING)
 _CHAT_BLOCKS = ("image_url", "file", "input_audio")
+_FINISHED = (None, "end_turn", "stop_sequence")
 _SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "mcp_toolset", "advisor")
 
 
@@ -166,13 +167,14 @@ class Anthropic(Format):
             return None
         stop = body.get("stop_reason")
         calls_tool = any(block.get("type") == "tool_use" for block in body["content"])
-        return Reply(self.text(body), calls_tool, stop in (None, "end_turn", "stop_sequence"))
+        return Reply(self.text(body), calls_tool, stop in _FINISHED)
 
     def streamed(self, events: list[Json]) -> Reply:
         deltas = [event.get("delta") or {} for event in events]
         return Reply(
             "".join(delta.get("text") or "" for delta in deltas),
             any(delta.get("stop_reason") == "tool_use" for delta in deltas),
+            all(delta.get("stop_reason") in _FINISHED for delta in deltas),
         )
 
     def usage(self, body: Json) -> Json | None:

@@ -10,6 +10,8 @@ from bytebudget.formats.base import SPACED, Format, Reply, Role, bare_base64, wi
 from bytebudget.formats.draft import Draft, Json, Path, dig, without
 from bytebudget.formats.media import Media, kind_of
 
+_NOTES = "bytebudget_notes"
+
 
 @cache
 def _spellings(*names: str) -> tuple[str, ...]:
@@ -102,7 +104,7 @@ class Gemini(Format):
             return
         holder = draft.at(media.path[:-2])  # its parts take media only
         response = holder.get("response") or {}
-        holder["response"] = {**response, "bytebudget": [text, *response.get("bytebudget", ())]}
+        holder["response"] = {**response, _NOTES: [text, *response.get(_NOTES, ())]}
 
     def set_image(self, draft: Draft, media: Media, data: str | bytes, media_type: str) -> None:
         blob = draft.at((*media.path, _key(media.part, "inlineData")))

@@ -114,14 +114,15 @@ class OpenAIChat(OpenAI):
         message = dig(body, "choices", 0, "message")
         if not isinstance(message, dict):
             return None
-        stopped = dig(body, "choices", 0, "finish_reason") in ("length", "content_filter")
+        stopped = _was_stopped(body)
         return Reply(
             self.text(message), _calls_tool(message), not (stopped or message.get("refusal"))
         )
 
     def streamed(self, events: list[Json]) -> Reply:
         deltas = [dig(event, "choices", 0, "delta") or {} for event in events]
-        return Reply("".join(map(self.text, deltas)), any(map(_calls_tool, deltas)))
+        text, stopped = "".join(map(self.text, deltas)), any(map(_was_stopped, events))
+        return Reply(text, any(map(_calls_tool, deltas)), not stopped)
 
     def input_tokens(self, usage: Json) -> int | None:
         return usage.get("prompt_tokens")
@@ -133,6 +134,10 @@ def file_media(path: Path, part: Json, size: int, file: Json) -> Media:
     data = file.get("file_data")
     media = Media(path, part, size, "document", data, name=name)
     return media.at(data) if isinstance(data, str) and data.startswith("data:") else media
+
+
+def _was_stopped(body: Json) -> bool:
+    return dig(body, "choices", 0, "finish_reason") in ("length", "content_filter")
 
 
 def _calls_tool(message: Json) -> bool:

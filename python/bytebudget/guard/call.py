@@ -15,7 +15,7 @@ from bytebudget.formats.draft import Json
 from bytebudget.guard.context import Context, Endpoint, scoped_namespace
 from bytebudget.guard.flow import Flow, Send, T, Work, work
 from bytebudget.guard.records import NO_QUIRKS, VERSION, Records
-from bytebudget.guard.replies import Heard, Refused
+from bytebudget.guard.replies import Heard, Refused, is_error
 from bytebudget.guard.shaping import USUAL, Extremes, Shaped, shape
 from bytebudget.history.model import History
 from bytebudget.limits.learned import tightened
@@ -128,8 +128,7 @@ class Call:
         """Make one send. An error response is raised, whether or not the client raises it."""
         self.last_sent = sent
         reply = yield send
-        status = None if hasattr(type(reply), "model_dump") else getattr(reply, "status_code", None)
-        if isinstance(status, int) and status >= 400:
+        if is_error(reply):
             raise Refused(reply)
         return reply
 

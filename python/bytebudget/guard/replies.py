@@ -24,11 +24,19 @@ class Refused(Exception):
         self.response = response
 
 
+def is_error(reply: Any) -> bool:
+    """Whether `call` has returned an error response, or just its body."""
+    if isinstance(reply, dict):
+        return bool(reply.get("error")) and not (reply.get("choices") or reply.get("output"))
+    status = None if hasattr(type(reply), "model_dump") else getattr(reply, "status_code", None)
+    return isinstance(status, int) and status >= 400
+
+
 def failure(error: Exception) -> tuple[int | None, Any]:
     """The HTTP status and the body of an error that any of the usual clients raised."""
     response = getattr(error, "response", None)
-    if isinstance(response, Mapping):  # botocore
-        return dig(response, "ResponseMetadata", "HTTPStatusCode"), response.get("Error") or ""
+    if isinstance(response, Mapping):  # botocore's, or an error's body that `call` returned
+        return dig(response, "ResponseMetadata", "HTTPStatusCode"), response.get("Error", response)
     statuses = (getattr(error, name, None) for name in ("status_code", "code", "status"))
     found = (s for s in (getattr(response, "status_code", None), *statuses) if isinstance(s, int))
     text = None

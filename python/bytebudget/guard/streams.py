@@ -190,7 +190,12 @@ class _AsyncEvents(Begun, AsyncIterator[Any]):
 
 
 def begun(reply: Any, whole: bool) -> Any:
-    """A generator sends its request when it is first read. Do that now, while it can be resent."""
+    """A generator sends its request when it is first read. Do that now, while it can be resent.
+
+    With `whole`, any stream is read to its end, since no one else will read it.
+    """
+    if whole and isinstance(stream := reply, Iterator):
+        reply = (event for event in stream)
     if not isgenerator(reply):
         return reply
     events = _Events(reply, Tap.iterate)
@@ -202,6 +207,8 @@ def begun(reply: Any, whole: bool) -> Any:
 
 
 async def abegun(reply: Any, whole: bool) -> Any:
+    if whole and isinstance(stream := reply, AsyncIterator):
+        reply = (event async for event in stream)
     if not isasyncgen(reply):
         return reply
     events = _AsyncEvents(reply, Tap.aiterate)
