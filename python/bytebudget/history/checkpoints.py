@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 import msgspec
 
@@ -126,10 +127,11 @@ def _is_long(history: History, index: int) -> bool:
 def _is_stamped(history: History, index: int) -> bool:
     """Whether it has a provider's id or signature."""
     format, message = history.format, history.messages[index]
-    return format.is_signed(message) or any(_looks_random(id) for id, _ in format.calls(message))
+    return format.is_signed(message) or any(_looks_random(str(id)) for id, _ in format.calls(message))
 
 
-def _looks_random(call_id: object) -> bool:
+@lru_cache(1024)
+def _looks_random(call_id: str) -> bool:
     """Providers' ids do; counters such as "call_0" or "functions.click:3" do not."""
-    run = _ID.search(str(call_id).replace("-", ""))
+    run = _ID.search(call_id.replace("-", ""))
     return bool(run and len(set(run[0])) >= 10 and sum(map(str.isdigit, run[0])) >= 2)
