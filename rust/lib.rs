@@ -32,5 +32,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<layout::Layout>()?;
     module.add_class::<survey::Survey>()?;
     image::register(module)?;
+    memory::sweep_when_idle(module)?;
     Ok(())
 }

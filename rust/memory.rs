@@ -5,8 +5,9 @@
 //! under the GIL and is never held while that is released, so it is free whenever a thread forks.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -29,6 +30,8 @@ const LEARNED_A_MICROSECOND: u64 = 2_000;
 /// earns one a byte, so a big string brings a sweep at once.
 const SWEEP_PRICE: usize = 512;
 const EARNED_BY_A_LOOK_UP: usize = 16;
+/// With no sweep for this long, the next garbage collection of any size brings one.
+const IDLE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub struct Facts {
@@ -41,12 +44,14 @@ pub struct Facts {
 struct Memory {
     entries: FxHashMap<usize, (Py<PyAny>, Facts)>,
     earned: usize,
+    swept: Option<Instant>,
 }
 
 fn lock(_: Python<'_>) -> MutexGuard<'static, Memory> {
     static MEMORY: Mutex<Memory> = Mutex::new(Memory {
         entries: FxHashMap::with_hasher(FxBuildHasher),
         earned: 0,
+        swept: None,
     });
     MEMORY.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -201,20 +206,47 @@ pub fn sweep(py: Python<'_>) -> PyResult<()> {
     forget(&Turn::new(py), cpython::is_sole_owner)
 }
 
+/// Sweeps along with the garbage collector, so that strings go even if no other call comes.
+pub fn sweep_when_idle(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let callbacks = module.py().import("gc")?.getattr("callbacks")?;
+    let callback = wrap_pyfunction!(on_collection, module)?;
+    callbacks.call_method1("append", (callback,)).map(drop)
+}
+
+/// Takes no `Turn` and runs no Python code: the collector would swallow a Ctrl+C raised here.
+#[pyfunction]
+fn on_collection(phase: &str, info: &Bound<'_, PyAny>) -> PyResult<()> {
+    let py = info.py();
+    if phase == "stop" {
+        let is_full = info.get_item(intern!(py, "generation"))?.eq(2)?;
+        let is_idle = lock(py).swept.is_none_or(|swept| swept.elapsed() > IDLE);
+        if is_full || is_idle {
+            take(py, cpython::is_sole_owner);
+        }
+    }
+    Ok(())
+}
+
 fn forget(turn: &Turn<'_>, unwanted: impl Fn(&Bound<'_, PyAny>) -> bool) -> PyResult<()> {
-    let mut memory = lock(turn.py);
-    memory.earned = 0;
-    let entries = &mut memory.entries;
-    let forgotten: Vec<_> = entries
-        .extract_if(|_, (object, _)| unwanted(object.bind(turn.py)))
-        .map(|(_, (object, _))| object.into_bound(turn.py))
-        .collect();
-    entries.shrink_to(entries.len() * 4);
-    drop(memory);
     // Giving 50 MB back to the system takes milliseconds.
-    for object in forgotten {
+    for object in take(turn.py, unwanted) {
         drop(object);
         turn.share()?;
     }
     Ok(())
+}
+
+fn take<'py>(
+    py: Python<'py>,
+    unwanted: impl Fn(&Bound<'_, PyAny>) -> bool,
+) -> Vec<Bound<'py, PyAny>> {
+    let mut memory = lock(py);
+    (memory.earned, memory.swept) = (0, Some(Instant::now()));
+    let entries = &mut memory.entries;
+    let taken = entries
+        .extract_if(|_, (object, _)| unwanted(object.bind(py)))
+        .map(|(_, (object, _))| object.into_bound(py))
+        .collect();
+    entries.shrink_to(entries.len() * 4);
+    taken
 }

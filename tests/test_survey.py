@@ -1,6 +1,7 @@
 """`survey`, `digest` and `chain`, against a plain Python account of what they mean."""
 
 import copy
+import gc
 import json
 import sys
 import tracemalloc
@@ -213,7 +214,8 @@ def traced():
     tracemalloc.stop()
 
 
-def test_sweep_drops_only_what_nothing_else_holds(traced):
+@pytest.mark.parametrize("sweep", [sweep, gc.collect])
+def test_sweep_drops_only_what_nothing_else_holds(traced, sweep):
     kept, dropped = "a" * int(1e6), "b" * int(1e7)
     references = sys.getrefcount(kept)
     look(kept, dropped)
@@ -233,7 +235,7 @@ def test_reloaded_histories_do_not_pile_up(traced, count, length):
 
 
 def test_warm_calls_alone_let_go_of_a_dropped_history(traced):
-    sweep()
+    gc.collect()
     history = [f"{n}".ljust(200) for n in range(1000)]
     look(*history, "a" * int(1e7))
     for _ in range(100):
