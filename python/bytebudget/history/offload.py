@@ -92,7 +92,10 @@ def plan_offload(
         unwanted: Media that go whatever the size, each with the reason to give.
         window: A cap on the estimated tokens.
     """
-    return _Replay(history, settings, growth).run(unwanted, window)
+    replay = _Replay(history, settings, growth)
+    plan = replay.run(unwanted, window)
+    replay.gauges.clear()  # they refer back to it, and a cycle would keep the history in memory
+    return plan
 
 
 class _Replay:

@@ -39,16 +39,17 @@ def dialogue(history: History, span: range, most: int) -> str:
 
 def pieces(history: History, text: str, room: Weight) -> list[str]:
     """`text` in pieces that each fit in `room`. Past `MOST_PIECES`, the middle is left out."""
-
-    def split(text: str) -> list[str]:
-        share = history.weigh(text).share_of(room)
-        if share <= 1 or len(text) <= 200:
-            return [text]
-        size = max(200, int(len(text) / min(ceil(share * 1.05), len(text))) + 1)
-        return [piece for at in range(0, len(text), size) for piece in split(text[at : at + size])]
-
-    found = split(text)
+    found = _split(history, text, room)
     if len(found) <= MOST_PIECES:
         return found
     lost = sum(map(len, found[1 : 1 - MOST_PIECES]))
     return [found[0] + notes.characters_left_out(lost), *found[1 - MOST_PIECES :]]
+
+
+def _split(history: History, text: str, room: Weight) -> list[str]:
+    share = history.weigh(text).share_of(room)
+    if share <= 1 or len(text) <= 200:
+        return [text]
+    size = max(200, int(len(text) / min(ceil(share * 1.05), len(text))) + 1)
+    parts = (text[at : at + size] for at in range(0, len(text), size))
+    return [piece for part in parts for piece in _split(history, part, room)]
