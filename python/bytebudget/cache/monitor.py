@@ -1,11 +1,11 @@
 """Whether a request still starts with the one before it, which is what the cache needs."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from bytebudget.forking import at_fork
 from bytebudget.history.model import History
 
 _DIGEST = 32
@@ -146,5 +146,4 @@ def follow(
 
 
 _monitor = Monitor()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_monitor._start_afresh)
+at_fork(after_in_child=_monitor._start_afresh)

@@ -1,13 +1,13 @@
 """Summaries that run after the reply: bounded in number and time, and never holding up exit."""
 
 import contextvars
-import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
+from bytebudget.forking import at_fork
 from bytebudget.guard.flow import Flow, Transport, adrive, drive
 
 MOST_AT_ONCE = 16
@@ -55,8 +55,7 @@ class _Slots:
 
 
 _slots = _Slots()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_slots.start_afresh)
+at_fork(after_in_child=_slots.start_afresh)
 
 
 class Background:

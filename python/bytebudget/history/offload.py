@@ -7,11 +7,11 @@ what that call held, so any process gets the decisions that the earlier calls ma
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import accumulate
 from operator import sub
 
 from bytebudget import _core
+from bytebudget.forking import cached_property
 from bytebudget.formats.media import Media
 from bytebudget.history import notes
 from bytebudget.history.model import History

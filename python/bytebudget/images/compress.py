@@ -2,12 +2,13 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import ceil
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from bytebudget.errors import ImageError
 from bytebudget.events import log
+from bytebudget.forking import cached_property
 from bytebudget.images import recipe
 from bytebudget.images.header import Header, data_uri
 from bytebudget.images.recipe import Size, fit, tightest

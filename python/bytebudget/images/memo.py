@@ -1,11 +1,12 @@
 """A cache for slow work: bounded in bytes, and safe to share between threads."""
 
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from threading import Lock
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
+
+from bytebudget.forking import at_fork
 
 T = TypeVar("T")
 
@@ -28,8 +29,7 @@ class Memo(Generic[T]):
         self._values: OrderedDict[Hashable, T] = OrderedDict()
         self._weight = 0
         self._new_locks()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._new_locks)
+        at_fork(after_in_child=self._new_locks)
 
     def _new_locks(self) -> None:
         self._lock = Lock()

@@ -6,6 +6,7 @@ import threading
 from functools import partial
 
 from bytebudget.errors import SettingsError
+from bytebudget.forking import at_fork
 from bytebudget.store.backend import Backend
 from bytebudget.store.front import Store
 
@@ -76,9 +77,8 @@ def _after_fork(child: bool) -> None:
     _lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=partial(_after_fork, child=False),
-        after_in_child=partial(_after_fork, child=True),
-    )
+at_fork(
+    before=_before_fork,
+    after_in_parent=partial(_after_fork, child=False),
+    after_in_child=partial(_after_fork, child=True),
+)
