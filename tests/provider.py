@@ -122,6 +122,7 @@ class Provider:
     def serve(self):
         """Gives the base URL."""
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.socket.listen(128)  # the default of 5 resets a burst of callers
         server.provider = self
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
