@@ -76,7 +76,9 @@ def files_in(request, *signatures):
 
 
 def decoded(file):
-    return base64.urlsafe_b64decode(file) if isinstance(file, str) else file
+    if isinstance(file, str):
+        return base64.b64decode(file.replace("-", "+").replace("_", "/"))
+    return file
 
 
 def images_in(request):

@@ -5,6 +5,7 @@ layouts are part of the stored format: a change that old records cannot be read 
 `VERSION` and a migration.
 """
 
+import builtins
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
@@ -50,7 +51,7 @@ class Trace(msgspec.Struct, frozen=True, omit_defaults=True):
     given: int
     sent: int
     """How many messages after the system prompt the caller gave, and how many were sent."""
-    digest: bytes
+    digest: builtins.bytes  # from Python 3.14, plain `bytes` would mean the field below
     """Of those sent."""
     bytes: int
     fixed: int

@@ -141,7 +141,7 @@ def split(data: bytes) -> tuple[list[bytes], bytes]:
 
 
 class _Chunk(msgspec.Struct):
-    bytes: bytes
+    data: bytes = msgspec.field(name="bytes")
 
 
 def _aws_events(data: bytes) -> tuple[list[bytes], bytes]:
@@ -155,7 +155,7 @@ def _aws_events(data: bytes) -> tuple[list[bytes], bytes]:
         payload, named = data[body : at + length - 4], _EVENT_TYPE.search(data, at + 12, body)
         if named and named[1] == b"chunk":  # InvokeModel passes on the model's own events
             with suppress(msgspec.DecodeError):
-                events.append(msgspec.json.decode(payload, type=_Chunk).bytes)
+                events.append(msgspec.json.decode(payload, type=_Chunk).data)
         elif named:
             events.append(b'{"%s":%s}' % (named[1], payload))
         at += length
