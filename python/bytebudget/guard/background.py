@@ -91,6 +91,7 @@ class Background:
             return
         over, end = started
         timer = threading.Timer(job.timeout, end, ["timed out"])
+        timer.daemon = True
 
         def run() -> None:
             problem: str | None = "an internal error"

@@ -127,7 +127,9 @@ def _is_long(history: History, index: int) -> bool:
 def _is_stamped(history: History, index: int) -> bool:
     """Whether it has a provider's id or signature."""
     format, message = history.format, history.messages[index]
-    return format.is_signed(message) or any(_looks_random(str(id)) for id, _ in format.calls(message))
+    return format.is_signed(message) or any(
+        _looks_random(str(id)) for id, _ in format.calls(message)
+    )
 
 
 @lru_cache(1024)
