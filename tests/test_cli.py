@@ -110,6 +110,7 @@ def test_fit_reads_a_pipe_and_writes_utf_8_in_any_locale():
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="a closed pipe is EINVAL there")
 def test_a_reader_that_stops_early_gets_no_traceback():
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([*COMMAND, "explain", "-"], **pipes) as process:

@@ -192,7 +192,10 @@ def test_deep_nesting_on_a_small_stack():
         from tests.test_size_boundary import *
         value, done = nested(999), []
         walks = measure, estimate, plain, digest, surveyed
-        threading.stack_size(64 * 1024)
+        try:
+            threading.stack_size(64 * 1024)
+        except ValueError:  # the least that Linux on Arm allows
+            threading.stack_size(128 * 1024)
         thread = threading.Thread(target=lambda: done.extend(walk(value) for walk in walks))
         thread.start()
         thread.join()
