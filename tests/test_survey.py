@@ -234,13 +234,14 @@ def test_reloaded_histories_do_not_pile_up(traced, count, length):
         assert traced() < 11e6
 
 
-def test_warm_calls_alone_let_go_of_a_dropped_history(traced):
+def test_warm_calls_alone_let_go_of_a_dropped_history(traced, request):
     gc.collect()
+    gc.disable()  # which would sweep too
+    request.addfinalizer(gc.enable)
     history = [f"{n}".ljust(200) for n in range(1000)]
     look(*history, "a" * int(1e7))
-    for _ in range(100):
-        look(*history)
-    assert traced() < 1e6
+    # How soon depends on how many strings other tests still hold, which is 220,000 at most.
+    assert any(look(*history) and traced() < 1e6 for _ in range(7000))
 
 
 def test_memory_is_bounded_while_all_its_strings_are_in_use():
