@@ -64,7 +64,11 @@ def test_explain_accounts_for_every_byte(run, wire):
 
 def test_explain_for_people(run):
     text = run("explain", REQUEST, "--limit", "256KiB").out
-    for part in ("154% of the 256 KiB limit", "32 messages, 10 images", "messages[4].content[1]"):
+    for part in (
+        " KB (154% of the 262.14 KB limit)",
+        "32 messages, 10 images",
+        "messages[4].content[1]",
+    ):
         assert part in text
     assert "Left out" in text
     assert "goes as it is" in run("explain", REQUEST).out
@@ -99,6 +103,32 @@ def test_fit_prints_a_valid_request_of_the_size_that_it_reports(run, wire):
 def test_fit_fails_if_the_request_is_still_too_large(run):
     done = run("fit", CHAT.request([CHAT.user(words(5000))]), "--limit", "1KB")
     assert (done.status, "over the limit" in done.err, bool(done.json)) == (1, True, True)
+
+
+def test_fit_fails_over_the_window_too(run):
+    assert run("fit", REQUEST, "--window", "10").status == 1
+
+
+def test_a_row_that_is_off_is_given_as_the_reason(run):
+    off = ("--config", b"[providers.a]\nenabled = false", "--provider", "a", "--limit", "1KB")
+    assert "enabled = false" in run("explain", REQUEST, *off).out
+    assert run("explain", REQUEST, *off, "--json").json["fit"]["enabled"] is False
+    done = run("fit", REQUEST, *off)
+    assert (done.status, "enabled = false" in done.err) == (1, True)
+
+
+def test_a_wrong_command_line_exits_with_2(run):
+    assert run("explain", REQUEST, "--limt", "1MB").status == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("command", ["fit", "explain"])
+def test_a_full_disk_gets_one_line(command):
+    with open("/dev/full", "wb") as full:
+        streams = {"input": CHAT.dumps(REQUEST), "stdout": full, "stderr": subprocess.PIPE}
+        done = subprocess.run([*COMMAND, command, "-"], **streams)
+    assert done.returncode == 1
+    assert done.stderr == b"bytebudget: standard output: No space left on device\n"
 
 
 def test_fit_reads_a_pipe_and_writes_utf_8_in_any_locale():
@@ -156,12 +186,14 @@ def test_diff_names_the_message_the_tool_or_the_model(run):
         (b'{"messages": [{"content": "caf\xe9"}]}', "not UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
         (b'[{"role": "user"}]', "it holds a list"),
+        (b'{"messages": [], "top_p": 1e999}', "1e999 is not finite"),
+        (b'{"messages": [], "top_p": NaN}', "NaN is not finite"),
         (b'{"prompt": "Hi"}', "not a model request"),
         (b'{"messages": null}', "shape"),
         (b'{"messages": ["Hi"]}', "shape"),
         (b'{"messages": [{"role": "tool", "content": [1]}]}', "shape"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 @pytest.mark.parametrize("command", ["explain", "fit", "simulate"])
 def test_a_broken_file_gets_one_line_with_its_name_and_the_cause(run, command, content, cause):

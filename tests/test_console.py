@@ -233,8 +233,45 @@ def test_a_model_can_be_on_under_a_provider_that_is_off(console):
     assert console.get("limits").text.count('aria-checked="false"') == 1
 
 
+def test_a_row_shows_and_can_override_the_rows_beneath_it(console):
+    console.submit("switch", provider="anthropic", to="off")
+    console.submit("row", name="api.anthropic.com", pattern="haiku", window="9")
+    assert console.read("limits").count("Off 32 MB") == 3
+    console.submit("switch", provider="api.anthropic.com", to="on")
+    assert console.read("limits").count("Off 32 MB") == 1
+
+
+def test_a_row_that_no_traffic_finds_is_pointed_out(console):
+    record(open_store(console.store), call(host="proxy:4000"))
+    for name in ("a.example:443", "localhost", "openai", "proxy"):
+        console.submit("row", name=name)
+    assert "No host yet" not in console.read("limits")
+    assert console.submit("row", name="A.example").status_code == 422
+    for name in ("antropic", "nginx"):
+        console.submit("row", name=name)
+    assert console.read("limits").count("No host yet") == 2
+
+
+def test_removing_warns_of_code_that_names_the_row(console):
+    assert "fail to start" in console.read("remove?provider=gateway")
+    assert "fail to start" not in console.read("remove?provider=anthropic")
+
+
+def test_hosts_that_stay_keep_their_lines(console):
+    lines = (
+        '  "a.test",  # prod\n  # "old.test",\n  "b.test",  # prod\n  "https://c.test/v1", # eu\n'
+    )
+    console.config.write_text(f"[providers.a]\nhosts = [\n{lines}]\n")
+    console.submit("row", provider="a", hosts="c.test, d.test, a.test")
+    lines = lines.replace('"b.test",  ', "") + '  "d.test",\n'
+    assert console.config.read_text() == f"[providers.a]\nhosts = [\n{lines}]\n"
+
+
 def test_a_row_that_is_gone_and_a_huge_form_are_refused(console):
-    assert console.get("row?provider=gone").status_code == 409
+    assert console.get("row?provider=gone").status_code == 404
+    for page in ("row?provider=gone", "remove?provider=gone"):
+        assert "no longer in the file" in console.read(page)
+        assert "Nothing was saved" not in console.read(page)
     assert console.submit("remove", provider="gateway", model="gone").status_code == 409
     assert console.submit("row", name="x" * 70_000).status_code == 413
     assert console.config.read_text() == FILE
@@ -344,5 +381,5 @@ def test_the_command_says_why_it_cannot_start(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in complaint("--port", str(taken.getsockname()[1]))
     bare = "import sys; sys.modules['tomlkit'] = None; from bytebudget.cli import main; main()"
-    assert "'bytebudget[console]'" in complaint("console", command=[sys.executable, "-c", bare])
+    assert "'.[console]'" in complaint("console", command=[sys.executable, "-c", bare])
     assert not list(tmp_path.iterdir())

@@ -83,6 +83,33 @@ def test_a_new_table_comes_between_no_comment_and_its_table():
     assert "128_000\n\n[providers.gateway.models.large]\nwindow = 9\n\n# Direct" in after
 
 
+@pytest.mark.parametrize("head", ["", "# Our limits\n\n"])
+@pytest.mark.parametrize("table", ["# About a\n[providers.a]\n", "[providers.a]\n"])
+def test_the_first_global_key_parts_no_comment_from_its_table(head, table):
+    assert edited(head + table, {("window",): 9}) == f"{head}window = 9\n\n{table}"
+
+
+def test_equal_comments_all_stay():
+    after = edited("limit = 1 # ask\nwindow = 2 # ask\n", {("limit",): 3, ("window",): None})
+    assert after.count("# ask") == 2
+
+
+@pytest.mark.parametrize("quotes", ["'''", '"""'])
+def test_a_string_s_text_is_no_comment(quotes):
+    row = f"[providers.a]\nredact = [{quotes}\nfoo # bar\n# it's\n{quotes}, '#1'] # why\n"
+    assert edited(f"{row}[providers.b]\n", {("providers", "a"): None}) == "# why\n[providers.b]\n"
+
+
+@given(*[st.lists(st.sampled_from("abcd"), min_size=1, max_size=4)] * 2, st.booleans())
+def test_any_change_to_a_list_keeps_its_comments(old, new, last_comma):
+    items = "".join(f'  "{host}", # {host}\n' for host in old)
+    items = items if last_comma else "".join(items.rsplit(",", 1))
+    after = edited(f"[providers.a]\nhosts = [\n{items}]\n", {("providers", "a", "hosts"): new})
+    assert tomllib.loads(after)["providers"]["a"]["hosts"] == new
+    assert sorted(re.findall("# (.)", after)) == sorted(old)
+    assert after.startswith("[providers.a]\nhosts = [")
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_run_of_changes_keeps_the_comments_and_the_other_rows(layout, path):
     def state():

@@ -132,6 +132,7 @@ def test_a_file_as_people_save_it(file, saved):
         ("[provider.a]\nlimit = 3", "did you mean 'providers'"),
         ('[providers.a]\nhosts = "a.example"', "must be a list"),
         ("[providers.a]\n[providers.A]", "twice"),
+        ('[providers."a.test"]\n[providers."a.test:443"]', "twice"),
     ],
 )
 def test_a_broken_file_is_named_with_the_cause(file, text, words):
@@ -216,6 +217,43 @@ def test_a_host_as_people_write_it_beats_an_earlier_pattern(file, host):
     )
     file.write_text(f'{rows}hosts = ["{host}"]')
     assert limit_at(Guard(), "https://gw.example.com/v1/chat/completions?to=http://b") == 1000
+
+
+def test_all_rows_that_cover_a_host_are_laid_over_one_another(file):
+    rows = ["anthropic", '"*.com"', '"*.anthropic.com"', '"api.anthropic.com"', "named"]
+    for setting in range(1, len(rows) + 1):
+        limits = [f"limit = {n + 1}000" if n < setting else "window = 9000" for n in range(5)]
+        tables = [f"[providers.{row}]\n{line}\n" for row, line in zip(rows, limits, strict=True)]
+        file.write_text("".join(reversed(tables)))
+        assert limit_at(Guard(provider="named"), "api.anthropic.com") == setting * 1000
+
+
+def test_rows_that_disagree_still_guard(file, events):
+    file.write_text(
+        '[providers."*.test"]\nimage_target = "1.4MiB"\nlimit = 5000\n'
+        '[providers."a.test"]\nimage_threshold = "1.3MiB"'
+    )
+    assert limit_at(Guard(on_event=events.append), "a.test") == 5000
+    assert [event.reason for event in events] == ["settings"]
+
+
+@pytest.mark.parametrize("name", ["GW.example:443", "https://gw.example/v1"])
+def test_a_row_s_name_is_read_as_a_host_is(file, name):
+    file.write_text(f'[providers."{name}"]\nlimit = 1000')
+    assert limit_at(Guard(), "https://gw.example:443/v1") == 1000
+    assert limit_at(Guard(provider=name), None) == 1000
+
+
+def test_edits_still_apply_once_the_named_row_is_gone(file, events):
+    file.write_text(FILE)
+    guard = Guard(provider="office", on_event=events.append)
+    for limit in (1000, 2000):
+        file.write_text(f"limit = {limit}")
+        assert limit_at(guard, None) == limit
+    [warning] = events
+    assert "lost the row 'office'" in warning.message
+    with pytest.raises(SettingsError, match="unknown provider"):
+        Guard(provider="office")
 
 
 def test_a_gateways_preset_is_laid_over_the_hosts():

@@ -26,11 +26,16 @@ def main(arguments: list[str] | None = None) -> None:
     log.addHandler(logging.NullHandler())  # each command reports in its own words
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    if sys.stdout is None:
+        sys.exit("bytebudget: standard output is closed")
     try:
-        app(arguments, result_action="return_value")
-        sys.stdout.flush()
+        try:
+            app(arguments, result_action="return_value")
+        finally:
+            sys.stdout.flush()
     except ByteBudgetError as error:
         sys.exit(f"bytebudget: {printable(str(error))}")
-    except BrokenPipeError:
+    except OSError as error:  # each command reports on the files that it opens itself
         sys.stdout = None  # or flushing it at exit would complain too
-        sys.exit(1)
+        cause = printable(f"{error.filename or 'standard output'}: {error.strerror or error}")
+        sys.exit(1 if isinstance(error, BrokenPipeError) else f"bytebudget: {cause}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bytebudget import _core
 from bytebudget.cli.files import NO_LIMITS, Limits, RequestFile, read_request, shown
-from bytebudget.cli.fit import against, outcome
+from bytebudget.cli.fit import against, outcome, steps
 from bytebudget.cli.output import AsJson, print_json, print_table
 from bytebudget.console.display import plural, printable
 from bytebudget.formats.draft import Path
@@ -48,12 +48,13 @@ def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = 
     guard = limits.guard()
     history = read_request(file, limits.format)
     fitted = guard.fit(history.frame.request)
+    enabled = limits.resolve(history).settings.enabled
     shares, largest, repeats = _shares(history), _largest(history), _repeats(history)
     if json:
         whole = {"format": history.format.name, "messages": len(history.messages)}
         sizes = {"bytes": history.bytes, "limit": fitted.limit, "tokens": history.total_tokens}
-        parts = {"shares": shares, "largest": largest, "repeats": repeats, "fit": outcome(fitted)}
-        print_json(whole | sizes | parts)
+        parts = {"shares": shares, "largest": largest, "repeats": repeats}
+        print_json(whole | sizes | parts | {"fit": outcome(fitted, enabled)})
         return
 
     print(f"{against(history.bytes, fitted.limit)}, about {history.total_tokens:,} tokens")
@@ -67,7 +68,7 @@ def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = 
         [(show_size(r.bytes), f"{r.times} times", f"first at {r.path}") for r in repeats],
         ">><",
     )
-    actions = [event.message for event in fitted.actions]
+    actions = steps(fitted, enabled)
     if fitted.request is history.frame.request:
         actions.append("Nothing: it goes as it is.")
     else:
@@ -77,8 +78,9 @@ def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = 
 
 def _shares(history: History) -> dict[str, int]:
     shares = Counter[str]()
-    for media, size in ((m, m.size) for m in history.media if m.removable):
-        shares[_MEDIA[media.kind]] += size
+    for media in history.media:
+        if media.removable:
+            shares[_MEDIA[media.kind]] += media.size
     for role, size in zip(history.roles, _text_sizes(history), strict=True):
         shares[_SPEAKERS[role]] += size
     for _, name, size in _outside(history):

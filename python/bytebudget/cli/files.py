@@ -1,17 +1,20 @@
 """Reading a saved request, and the options that the commands share."""
 
 import json
+import math
 import sys
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from bytebudget.cli.output import report
 from bytebudget.errors import RequestError
 from bytebudget.formats import FormatName, format_named, format_of
 from bytebudget.formats.draft import Path
 from bytebudget.guard.api import Guard
 from bytebudget.history.model import History
+from bytebudget.limits.config import Config, Resolved
 
 MOST_BYTES = 2**31
 
@@ -39,6 +42,11 @@ class Limits:
     def guard(self, **more: Any) -> Guard:
         return Guard(**asdict(self), **more)
 
+    def resolve(self, history: History) -> Resolved:
+        keywords = {"limit": self.limit, "max_images": self.max_images, "window": self.window}
+        config = Config(keywords, self.config, self.provider)
+        return config.resolve("", history.frame.model, history.format.name, report)
+
 
 NO_LIMITS = Limits()
 
@@ -53,7 +61,7 @@ def read_request(file: str, format: FormatName | None = None) -> History:
             raise RequestError("larger than 2 GiB")
         if not data or data.isspace():
             raise RequestError("it is empty")
-        request = json.loads(data)
+        request = json.loads(data, parse_float=_finite, parse_constant=_finite)
         if isinstance(request, list):
             raise RequestError('it holds a list; a request is an object, as in {"messages": [...]}')
         wire = format_named(format) if format else format_of(request)
@@ -76,6 +84,13 @@ def read_request(file: str, format: FormatName | None = None) -> History:
     except (TypeError, AttributeError, LookupError):
         raise RequestError(f"{name}: its messages do not have the shape of its format") from None
     return history
+
+
+def _finite(text: str) -> float:
+    """Python reads NaN and Infinity, and 1e999 as the latter, and would write them out."""
+    if not math.isfinite(number := float(text)):
+        raise RequestError(f"the number {text[:40]} is not finite as a float, so cannot be sent")
+    return number
 
 
 def shown(path: Path) -> str:

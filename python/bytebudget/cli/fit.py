@@ -7,7 +7,6 @@ import msgspec
 
 from bytebudget.cli.files import NO_LIMITS, Limits, RequestFile, read_request
 from bytebudget.cli.output import AsJson, report
-from bytebudget.console.display import rounded_size
 from bytebudget.guard.pipeline import Fitted
 from bytebudget.limits.settings import show_size
 
@@ -15,33 +14,41 @@ from bytebudget.limits.settings import show_size
 def fit(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = False) -> None:
     """Print a request fitted to a limit, and a report on standard error.
 
-    The exit status is 1 if it is still over the limit.
+    The exit status is 1 if it is still over a limit: of bytes, tokens or media.
 
     Example: bytebudget fit request.json --limit 16MiB > fitted.json
     """
     guard = limits.guard()
     history = read_request(file, limits.format)
     fitted = guard.fit(history.frame.request)
+    enabled = limits.resolve(history).settings.enabled
     ensure_ascii, separators = history.frame.dialect
     text = dumps(fitted.request, ensure_ascii=ensure_ascii, separators=separators)
     sys.stdout.buffer.write(text.encode(errors="backslashreplace"))  # as JSON spells a surrogate
     print(end="\n" if sys.stdout.isatty() else "", flush=True)  # a file is the size reported
     if json:
-        figures = {"bytes_before": history.bytes, **outcome(fitted)}
+        figures = {"bytes_before": history.bytes, **outcome(fitted, enabled)}
         report(dumps(msgspec.to_builtins(figures)))
     else:
-        for event in fitted.actions:
-            report(event.message)
+        for line in steps(fitted, enabled):
+            report(line)
         report(f"{show_size(history.bytes)} in, {against(fitted.bytes, fitted.limit)} out.")
-    if fitted.limit and fitted.bytes > fitted.limit:
+    warned = any(event.reason == "over_limit" for event in fitted.actions)
+    if warned or (fitted.limit and fitted.bytes > fitted.limit):  # a guard that is off never warns
         sys.exit(1)
 
 
-def outcome(fitted: Fitted) -> dict[str, object]:
-    return {name: getattr(fitted, name) for name in ("bytes", "limit", "tokens", "actions")}
+def steps(fitted: Fitted, enabled: bool) -> list[str]:
+    off = [] if enabled else ["The settings file has enabled = false for this request."]
+    return off + [event.message for event in fitted.actions]
+
+
+def outcome(fitted: Fitted, enabled: bool) -> dict[str, object]:
+    figures = {name: getattr(fitted, name) for name in ("bytes", "limit", "tokens", "actions")}
+    return figures | {"enabled": enabled}
 
 
 def against(size: int, limit: int | None) -> str:
     if limit is None:
         return f"{show_size(size)} (no limit known)"
-    return f"{show_size(size)} ({size / limit:.0%} of the {rounded_size(limit)} limit)"
+    return f"{show_size(size)} ({size / limit:.0%} of the {show_size(limit)} limit)"

@@ -8,11 +8,10 @@ from cyclopts import Parameter, validators
 
 from bytebudget.cli.chart import as_svg, sparkline
 from bytebudget.cli.files import NO_LIMITS, Limits, RequestFile, read_request
-from bytebudget.cli.output import AsJson, print_json, print_table, report, with_progress
+from bytebudget.cli.output import AsJson, print_json, print_table, with_progress
 from bytebudget.cli.replay import BASELINES, STRATEGIES, Replay, Run
 from bytebudget.console.display import dollars, plural, printable, rounded_size
 from bytebudget.errors import RequestError, SettingsError
-from bytebudget.limits.config import Config
 from bytebudget.limits.settings import show_size
 
 MOST_CALLS = 1000
@@ -52,12 +51,10 @@ def simulate(
     """
     if chart and chart.suffix.lower() != ".svg":
         raise SettingsError(f"--chart {chart}: the name must end in .svg", "chart")
-    keywords = {"limit": limits.limit, "max_images": limits.max_images, "window": limits.window}
-    config = Config(keywords, limits.config, limits.provider)
     history = read_request(file, limits.format)
     if model:
         history = history.with_request({**history.request, history.format.model_key: model})
-    settings, provider = config.resolve("", history.frame.model, history.format.name, report)
+    settings, provider = limits.resolve(history)
     if not (limit := settings.limit):
         raise SettingsError("no limit is known: give one, as in --limit 16MiB", "limit")
     replay = Replay(history, settings, provider, summary_words)

@@ -50,5 +50,6 @@ def needs_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        message = f"the console needs an extra for {error.name}: pip install 'bytebudget[console]'"
+        remedy = "in a clone of bytebudget, run pip install '.[console]'"
+        message = f"the console needs an extra for {error.name}: {remedy}"
         raise SettingsError(message) from error

@@ -31,10 +31,13 @@ def unit_for(limit: int) -> str:
     return next((u for u in ("GB", "MB", "KB") if limit >= UNITS[u]), "B") if unit == "B" else unit
 
 
+def _family(unit: str) -> tuple[str, ...]:
+    return ("GiB", "MiB", "KiB") if "i" in unit else ("GB", "MB", "KB")
+
+
 def size_in(size: float, unit: str) -> str:
     """`size` to about three figures: in `unit`, or in a smaller one of the same family."""
-    family = ("GiB", "MiB", "KiB") if "i" in unit else ("GB", "MB", "KB")
-    unit = next((u for u in family if UNITS[unit] >= UNITS[u] <= size), "B")
+    unit = next((u for u in _family(unit) if UNITS[unit] >= UNITS[u] <= size), "B")
     number = size / UNITS[unit]
     return f"{number:,.{2 if number < 10 else 1}f}".rstrip("0").rstrip(".") + f" {unit}"
 
@@ -45,8 +48,7 @@ def rounded_size(size: int) -> str:
 
 def size_ticks(top: int, unit: str) -> list[tuple[float, str]]:
     """At most five round sizes from zero to `top`, each with its label."""
-    family = ("GiB", "MiB", "KiB") if "i" in unit else ("GB", "MB", "KB")
-    scale = next((UNITS[u] for u in family if top >= UNITS[u]), 1)
+    scale = next((UNITS[u] for u in _family(unit) if top >= UNITS[u]), 1)
     power = 10 ** floor(log10(max(top / scale / 4, 1 / scale)))
     step = next(s for n in (1, 2, 5, 10) if (s := n * power * scale) * 4 >= top)
     return [(n * step, size_in(n * step, unit) if n else "0") for n in range(int(top / step) + 1)]

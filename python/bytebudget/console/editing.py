@@ -2,21 +2,25 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections import Counter
+from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from difflib import SequenceMatcher
 from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
-from tomlkit.items import InlineTable, Table
+from tomlkit.items import Array, InlineTable, Table
 
 from bytebudget.errors import SettingsError
 
 Changes = Mapping[tuple[str, ...], Any]
 """By the path of keys: a new value, {} for a table that must be there, or None to remove."""
 
-_COMMENT = re.compile(r"""(?:[^#"']|"(?:\\.|[^"\\])*"|'[^']*')*(#.*)""")
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:\\.|[^\\])*?"{3,5}|"(?:\\.|[^"\\])*"''' r"""|'''.*?'{3,5}|'[^']*'|(#[^\n]*)""",
+    re.DOTALL,
+)
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _HOLDERS = ("providers", "models")
 
@@ -46,9 +50,24 @@ def _apply(top: MutableMapping[str, Any], changes: Changes, inline: bool = False
             table = table[key]
         if value is None:
             table.pop(path[-1], None)
+        elif isinstance(value, list) and isinstance(table.get(path[-1]), Array):
+            _refill(table[path[-1]], value)
         elif value != {}:
             grouped = type(value) is int and value >= 10**5 and type(table) is not dict
             table[path[-1]] = tomlkit.value(f"{value:_}") if grouped else value
+
+
+def _refill(array: Array, items: list[Any]) -> None:
+    """Item by item, so that those that stay keep their lines and comments."""
+    wanted = set(items)
+    for index in reversed(range(len(array))):
+        if array[index] not in wanted:
+            del array[index]
+    for index, item in enumerate(items):
+        if index == len(array) or array[index] != item:
+            array.insert(index, item)
+    while len(array) > len(items):
+        del array[len(array) - 1]
 
 
 def _new_table(parent: object, inline: bool, holder: bool) -> Any:
@@ -86,25 +105,40 @@ def _merged(old: str, new: str) -> str:
     ended = [line if line.endswith("\n") else line + ending for line in _LINE.findall(old)]
     before = [line.rstrip("\r\n") for line in ended]
     after = [line.rstrip("\n") for line in _LINE.findall(new)]
+    had, has = _comments(before), _comments(after)
+    missing = Counter(had) - Counter(has)
     lines: list[str] = []
     for tag, i, j, k, m in SequenceMatcher(None, before, after).get_opcodes():
         if tag == "equal":
             lines += ended[i:j]
             continue
-        at = len(lines)
+        kept, lost = Counter(has[k:m]), []
+        for line, comment in zip(before[i:j], had[i:j], strict=True):
+            if kept[comment]:
+                kept[comment] -= 1
+            elif comment and missing[comment]:
+                missing[comment] -= 1
+                lost.append(line.removesuffix(line.lstrip()) + comment)
+        at, added = len(lines), after[k:m]
         if tag == "insert" and "".join(before[i : i + 1]).lstrip().startswith("["):
             at = _above_heading(lines)
-        kept = set(_comments(after[k:m]))
-        lost = [comment for comment in _comments(before[i:j]) if comment not in kept]
-        added = after[k:m]
+        elif tag == "insert" and before[i : i + 1] == [""] and lines and not _above_heading(lines):
+            added = ["", *added]  # the comments that head the file are not this key's
         while at < len(lines) and added and not added[-1] and not lines[at].strip():
             added.pop()
         lines[at:at] = [line + ending for line in (*lost, *added)]
     return "".join(lines)
 
 
-def _comments(lines: list[str]) -> Iterator[str]:
-    return (found[1] for line in lines if (found := _COMMENT.match(line)))
+def _comments(lines: list[str]) -> list[str]:
+    """Each line's comment, or "". A string may span lines, so this takes a whole file's."""
+    text = "\n".join(lines)
+    comments, line, at = [""] * len(lines), 0, 0
+    for found in _STRING_OR_COMMENT.finditer(text):
+        if found[1]:
+            line, at = line + text.count("\n", at, found.start()), found.start()
+            comments[line] = found[1]
+    return comments
 
 
 def _above_heading(lines: list[str]) -> int:
@@ -112,8 +146,8 @@ def _above_heading(lines: list[str]) -> int:
     at = len(lines)
     while at and lines[at - 1].lstrip().startswith("#"):
         at -= 1
-    if not at:
-        return len(lines)  # they head the file
+    if all(line.lstrip()[:1] in ("", "#") for line in lines):
+        return at  # comments that head the file keep the space below them
     while at and not lines[at - 1].strip():
         at -= 1
     return at

@@ -15,6 +15,7 @@ from bytebudget.console.page import Visit, go
 from bytebudget.console.rows import DEFAULTS, Row, rows_of, unlisted
 from bytebudget.console.saving import Conflict, Snapshot, read, save
 from bytebudget.errors import SettingsError
+from bytebudget.limits.config import host_of, hostname, row_name
 from bytebudget.limits.presets import preset_settings, presets
 from bytebudget.store import StoreError
 from bytebudget.store.backend import RECENT_ROWS
@@ -54,6 +55,7 @@ def overview(
             "snapshot": snapshot,
             "rows": rows_of(snapshot),
             "seen": seen,
+            "hosts": set(map(hostname, {call.host for call in calls})),
             "presets": {name: preset_settings(name).get("limit") for name in offered},
             "form": as_form(file.settings) | dict(visit.given if errors else {}),
         }
@@ -83,6 +85,8 @@ def _on_file(handle: Callable[[Visit, Snapshot], Response]) -> Callable[[Visit],
                 raise Conflict
             return handle(visit, snapshot)
         except Conflict:
+            if visit.request.method != "POST":
+                return overview(visit, 404, ("problem.gone", ""))
             return overview(visit, 409, ("problem.conflict", ""))
         except SettingsError as error:
             return overview(visit, 422, ("problem.refused", error))
@@ -143,11 +147,12 @@ def edit_row(visit: Visit, snapshot: Snapshot) -> Response:
             typed = re.findall(r"[^\s,，、]+", given["hosts"])
             if not all(map(_HOST.fullmatch, typed)):
                 errors["hosts"] = "error.hosts"
-            table = snapshot.file.rows.get(path[1].strip().lower())
-            earlier = (
-                table.hosts if table and not row else []
-            )  # a new model's provider keeps its own
-            changes[*path[:2], "hosts"] = list(dict.fromkeys(earlier + typed)) or None
+            table = snapshot.file.rows.get(row_name(path[1]))
+            written = table.hosts if table else []
+            # A new model's provider keeps its own.
+            changes[*path[:2], "hosts"] = (
+                _respelt(typed if row else written + typed, written) or None
+            )
         changes |= {(*path, key): value for key, value in changed.items()}
         if not errors:
             return _saved(visit, snapshot, changes, " / ".join(path[1::2]))
@@ -166,11 +171,18 @@ def edit_row(visit: Visit, snapshot: Snapshot) -> Response:
     )
 
 
+def _respelt(hosts: list[str], written: list[str]) -> list[str]:
+    """`hosts`, with those that the file has in its order and spelling, so beside their comments."""
+    wanted, had = {host_of(host): host for host in hosts}, set(map(host_of, written))
+    kept = [host for host in written if host_of(host) in wanted]
+    return kept + [host for place, host in wanted.items() if place not in had]
+
+
 def _new_path(
     given: Mapping[str, str], snapshot: Snapshot, errors: dict[str, str]
 ) -> tuple[str, ...]:
     name, model = given.get("name", "").strip(), given.get("pattern", "").strip()
-    rows = [row for row in rows_of(snapshot) if row.provider.strip().lower() == name.lower()]
+    rows = [row for row in rows_of(snapshot) if row_name(row.provider) == row_name(name)]
     if not (_PROVIDER.fullmatch(name) and _is_name(name)):
         errors["name"] = "error.name"
     elif not _is_name(model):

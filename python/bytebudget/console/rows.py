@@ -1,6 +1,5 @@
 """The rows of a settings file as the page lists them, and the changes that its buttons make."""
 
-import tomllib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,8 +10,15 @@ from msgspec.structs import asdict
 from bytebudget.cache.usage import CallUsage
 from bytebudget.console.editing import Changes
 from bytebudget.console.saving import Snapshot
-from bytebudget.limits.config import SettingsFile, hostname
-from bytebudget.limits.presets import preset_for, preset_settings, presets
+from bytebudget.limits.config import (
+    SettingsFile,
+    from_presets,
+    host_of,
+    hostname,
+    is_host_like,
+    row_name,
+)
+from bytebudget.limits.presets import preset_for, presets
 from bytebudget.limits.settings import Settings
 
 DEFAULTS = asdict(Settings())
@@ -48,9 +54,14 @@ class Row:
 
     @property
     def is_hostless(self) -> bool:
-        """Whether it is a preset for a kind of gateway, which no traffic finds by itself."""
-        preset = presets().get(self.provider.strip().lower())
-        return bool(preset and not (preset.get("hosts") or self.hosts) and self.model is None)
+        """Whether no traffic finds it by itself: a mere label, or a kind of gateway's preset."""
+        hosts = self.hosts or presets().get(row_name(self.provider), {}).get("hosts")
+        return self.model is None and not (hosts or is_host_like(self.provider))
+
+    @property
+    def must_exist(self) -> bool:
+        """Whether a guard that names it with provider= has no preset to go back to."""
+        return self.model is None and row_name(self.provider) not in presets()
 
     def switched(self, on: bool) -> Changes:
         """Off and on again leaves the file as it was."""
@@ -63,17 +74,25 @@ class Row:
 
 def rows_of(snapshot: Snapshot) -> list[Row]:
     file, rows = snapshot.file, []
-    names = tomllib.loads(snapshot.text.removeprefix("\ufeff")).get("providers", {})
-    for name, (key, table) in zip(names, file.rows.items(), strict=True):
-        places = (preset_for(hostname(host)) for host in (key, *table.hosts))
-        preset = key if key in presets() else next(filter(None, places), None)
-        above = DEFAULTS | preset_settings(preset) | file.settings
-        rows.append(Row(name, None, table.hosts, table.settings, above, len(table.models)))
+    for key, table in file.rows.items():
+        hosts = list(map(host_of, table.hosts))
+        # Each of its hosts may have other rows beneath it; the first stands for all.
+        names = file.rows_for(hosts[0] if hosts and not is_host_like(key) else key)
+        beneath = names[: names.index(key)] if key in names else names
+        above = _inherited(file, beneath, key, None)
+        rows.append(Row(table.name, None, hosts, table.settings, above, len(table.models)))
         for model, own in table.models.items():
             others = replace(table, models=table.models | {model: {}}).for_model(model)
-            above = DEFAULTS | preset_settings(preset, model) | file.settings | others
-            rows.append(Row(name, model, [], own, above))
+            above = _inherited(file, beneath, key, model) | others
+            rows.append(Row(table.name, model, [], own, above))
     return rows
+
+
+def _inherited(
+    file: SettingsFile, beneath: list[str], name: str, model: str | None
+) -> dict[str, Any]:
+    preset = from_presets([*beneath, name], model or "")
+    return DEFAULTS | preset | file.settings | file.layered(beneath, model)
 
 
 def unlisted(file: SettingsFile, calls: Iterable[CallUsage]) -> dict[str, int]:
@@ -83,6 +102,6 @@ def unlisted(file: SettingsFile, calls: Iterable[CallUsage]) -> dict[str, int]:
         name = provider if provider in presets() else preset_for(hostname(host)) or host
         # As a row's name, a wildcard would cover other hosts too.
         if name and name.isprintable() and not set(name) & set("*?"):
-            listed = provider in file.rows or name.strip().lower() in file.rows
-            names[name] += 0 if listed or file.row_for(host) else count
+            covering = {provider, row_name(name), *file.rows_for(host_of(host))}
+            names[name] += 0 if covering & file.rows.keys() else count
     return dict((+names).most_common(_MOST_OFFERS))

@@ -28,7 +28,9 @@ class Conflict(ByteBudgetError):
 
 @dataclass(frozen=True)
 class Snapshot:
+    bom: str
     text: str
+    """Without the byte order mark."""
     file: SettingsFile
 
     @property
@@ -50,17 +52,17 @@ def read(path: Path) -> Snapshot:
         raise SettingsError(str(error.strerror)) from None
     except UnicodeError:
         raise SettingsError("not UTF-8; save it as that") from None
-    return Snapshot(text, parse_file(text.removeprefix(_BOM)))
+    body = text.removeprefix(_BOM)
+    return Snapshot(text.removesuffix(body), body, parse_file(body))
 
 
 def save(path: Path, base: Snapshot, changes: Changes) -> None:
     """Raises SettingsError for a result that a guard would not take, Conflict, and OSError."""
-    body = base.text.removeprefix(_BOM)
-    text = edited(body, changes)
+    text = edited(base.text, changes)
     parse_file(text)
-    if text == body:
+    if text == base.text:
         return
-    data = (base.text.removesuffix(body) + text).encode()
+    data = (base.bom + text).encode()
     if len(data) > MOST_BYTES:
         raise SettingsError("the file would pass 256 KiB, which is the most that the console edits")
     target = Path(os.path.realpath(path))  # a link stays a link
