@@ -50,6 +50,6 @@ def needs_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        remedy = "in a clone of bytebudget, run pip install '.[console]'"
-        message = f"the console needs an extra for {error.name}: {remedy}"
+        remedy = "in a clone, run pip install '.[console]'"
+        message = f"the console needs bytebudget[console] for {error.name}: {remedy}"
         raise SettingsError(message) from error
