@@ -1,5 +1,6 @@
 """Each framework's own agent loop, on the model that docs/integrations.md builds."""
 
+from functools import partial
 from itertools import count
 
 import pytest
@@ -95,11 +96,12 @@ async def litellm(complete, screenshot, stream, is_async):
         ]
 
 
-async def litellm_by_send(complete, *rest):
-    def on_claude(**request):
-        return complete(model="anthropic/claude-opus-5", **request)
+def litellm_on(model, **options):
+    def loop(complete, *rest):
+        return litellm(partial(complete, model=model, **options), *rest)
 
-    return await litellm(on_claude, *rest)
+    loop.__name__ = f"litellm-{model}"
+    return loop
 
 
 RUNS = [
@@ -112,8 +114,10 @@ RUNS = [
     ("pydantic-ai", "gpt", pydantic_ai, True),
     ("pydantic-ai", "claude", pydantic_ai, True),
     ("OpenAI Agents SDK", "model", agents_sdk, True),
-    *(("LiteLLM", name, litellm, name[0] == "a") for name in ("gpt", "agpt", "claude", "aclaude")),
-    ("Guard.send", "complete", litellm_by_send, False),
+    ("LiteLLM", "complete", litellm_on("anthropic/claude-opus-5"), False),
+    ("LiteLLM", "acomplete", litellm_on("openai/gpt-5.5", reasoning_effort="low"), True),
+    ("LiteLLM", "claude", litellm, False),
+    ("LiteLLM", "aclaude", litellm, True),
 ]
 runs = pytest.mark.parametrize(
     ("heading", "name", "loop", "is_async"),
@@ -156,6 +160,42 @@ async def test_a_small_request_is_the_same_bytes(heading, name, loop, is_async, 
         bodies.append([got.body for got in gateway.received])
     assert bodies[0] == bodies[1]
     assert len(bodies[0]) == len(gateway.recorded()) == 2
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "path"),
+    [
+        ("openai/gpt-4.1", {}, "/chat/completions"),
+        ("openai/gpt-5.5", {"reasoning_effort": "low"}, "/responses"),
+        ("openai/gpt-5-codex", {}, "/responses"),
+        ("azure/gpt-4.1", {}, "/chat/completions"),
+        ("azure/gpt-5-codex", {}, "/responses"),
+    ],
+)
+@pytest.mark.parametrize("name", ["complete", "acomplete"])
+@in_loop
+async def test_litellm_is_guarded_on_either_route(model, options, path, name, gateway):
+    gateway.limit = 100_000
+    request = CHAT.request(CHAT.agent(12, 9_000), model=model, **options)
+    async with example("LiteLLM", gateway.guard(limit=gateway.limit)) as names:
+        reply = await settled(names[name](**request, api_base=f"{gateway.url}/v1"))
+    assert reply.choices[0].message.content == "Done."
+    assert [(path in got.path, got.status) for got in gateway.received] == [(True, 200)] * 2
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@in_loop
+async def test_send_follows_litellms_stream(is_async, gateway):
+    from litellm import CustomStreamWrapper, acompletion, completion
+
+    guard, usage = gateway.guard(), {"stream": True, "stream_options": {"include_usage": True}}
+    send, call = (guard.asend, acompletion) if is_async else (guard.send, completion)
+    request = CHAT.request([CHAT.user("Hi.")], model="anthropic/claude-opus-5", **usage)
+    stream = await settled(send(request, lambda fitted: call(**fitted)))
+    assert isinstance(stream, CustomStreamWrapper)
+    assert "Done." in str(await listed(stream) if is_async else list(stream))
+    assert type(stream) is CustomStreamWrapper
+    assert [row.output_tokens for row in gateway.recorded()] == [9]
 
 
 def test_every_example_is_run():

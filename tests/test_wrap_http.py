@@ -16,8 +16,8 @@ from bytebudget.guard import streams
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.clients import in_loop, kinds, listed
-from tests.provider import aws_chunk, aws_event, server_sent
+from tests.clients import entered, in_loop, kinds, listed, settled
+from tests.provider import Refusal, aws_chunk, aws_event, server_sent
 from tests.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, images_in, text_in
 
 LIMIT = 100_000
@@ -133,6 +133,7 @@ BODY = CHAT.dumps(large())
         ("streamed", [BODY[:10], BODY[10:]], {}),
         ("not_json", BODY[:-1], {}),
         ("not_json", BODY.decode().encode("utf-16"), {}),
+        ("not_json", BODY[:-1] + b',"top_p":NaN}', {}),
         ("not_json", b"[" * 100_000, {}),
         ("not_json", BODY.replace(b"checkout", b"\xff"), {}),
     ],
@@ -179,6 +180,45 @@ def test_auth_and_hooks_see_the_body_that_is_sent(gateway):
         assert got.headers["x-signature"] == hashlib.sha256(got.body).hexdigest()
         assert (got.headers["cookie"], got.headers["x-team"]) == ("a=1", "web")
         assert len(got.body) < LIMIT
+
+
+def test_a_lone_surrogate_is_kept_as_its_escape(client, gateway):
+    gateway.rule = lambda got: {"text": "Cut too \ud83d"} if not got.is_summary else None
+    history = [*CHAT.agent(12, 9_000), CHAT.user("cut \ud83d 中")]
+    client.post(CHAT_URL, content=json.dumps(CHAT.request(history))).raise_for_status()
+    [got], row = gateway.calls, gateway.recorded()[-1]
+    assert "cut \\ud83d 中".encode() in got.body
+    assert row.bytes == len(got.body) < LIMIT
+    assert row.output_tokens == 9
+
+
+@kinds("httpx2", "httpx")
+@pytest.mark.parametrize("reader", ["iter_raw", "iter_bytes"])
+@in_loop
+async def test_a_streamed_error_can_still_be_read(kind, reader, gateway):
+    def busy(got):
+        raise Refusal(429, "Slow down.")
+
+    gateway.rule, request = busy, CHAT.request([CHAT.user("Hi.")])
+    async with (
+        kind.client() as client,
+        entered(client.stream("POST", gateway.url + CHAT_URL, json=request)) as response,
+    ):
+        pieces = await listed(getattr(response, "a" * kind.is_async + reader)())
+    assert json.loads(b"".join(pieces)) == {"error": {"message": "Slow down."}}
+    assert response.is_closed
+
+
+@kinds("httpx2")
+@in_loop
+async def test_send_recovers_inside_an_http_clients_stream_manager(kind, gateway):
+    gateway.limit, guard, url = LIMIT, gateway.guard(), gateway.url + CHAT_URL
+    send = guard.asend if kind.is_async else guard.send
+    async with kind.client(False) as client:
+        manager = send(large(), lambda body: client.stream("POST", url, json=body))
+        async with entered(await settled(manager)) as response:
+            assert response.status_code == 200
+    assert gateway.refused
 
 
 def test_a_refusal_that_cannot_be_cured_is_returned(client, gateway):

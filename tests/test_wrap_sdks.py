@@ -3,7 +3,9 @@
 import gc
 import io
 import json
+import os
 import ssl
+from unittest.mock import patch
 
 import anthropic
 import boto3
@@ -203,7 +205,6 @@ def test_other_endpoints_are_untouched(gateway):
             claude.messages.count_tokens(model="m", messages=history)
             gpt.responses.input_tokens.count(model="m", input=screenshots(RESPONSES))
             gpt.embeddings.with_raw_response.create(model="m", input="x" * 2 * LIMIT)
-            gpt.responses.with_raw_response.compact(model="m", input=screenshots(RESPONSES))
         with wrap(anthropic.AnthropicVertex()) as vertex:
             vertex.messages.count_tokens(model="m", messages=history)
         with anthropic.AnthropicVertex(http_client=wrap(httpx2.Client())) as vertex:
@@ -211,7 +212,7 @@ def test_other_endpoints_are_untouched(gateway):
         with wrap(genai.Client()) as gemini:
             gemini.models.count_tokens(model="m", contents="x" * 2 * LIMIT)
     bodies = [got.body for got in gateway.received]
-    assert bodies[:7] == bodies[7:]
+    assert bodies[:6] == bodies[6:]
     assert min(map(len, bodies)) > LIMIT
     assert not gateway.recorded()
 
@@ -281,6 +282,11 @@ def _boto(key, token=None):
     return boto3.client("bedrock-runtime", **keys)
 
 
+def _boto_with_bearer(token):
+    with patch.dict(os.environ, AWS_BEARER_TOKEN_BEDROCK=token):
+        return boto3.Session().client("bedrock-runtime")
+
+
 CREDENTIALS = {
     # How to make a client from a secret, and whether that rotates
     "key": (CHAT, lambda s: openai.OpenAI(api_key=s), False),
@@ -293,6 +299,18 @@ CREDENTIALS = {
         lambda s: anthropic.AnthropicBedrock(aws_access_key=s, aws_secret_key="s"),
         False,
     ),
+    "key-beside-header": (
+        CHAT,
+        lambda s: openai.OpenAI(api_key=s, default_headers={"api-key": "shared"}),
+        False,
+    ),
+    "openai-aws-key": (
+        CHAT,
+        lambda s: openai.BedrockOpenAI(aws_access_key_id=s, aws_secret_access_key="s"),
+        False,
+    ),
+    "aws-bearer": (BEDROCK, _boto_with_bearer, False),
+    "aws-short-bearer": (BEDROCK, lambda s: _boto_with_bearer(f"bedrock-api-key-{s}"), True),
     "provider": (CHAT, lambda s: openai.OpenAI(api_key=lambda: s), True),
     "token-as-key": (CHAT, lambda s: openai.OpenAI(api_key=f"ya29.{s}"), True),
     "entra": (CHAT, lambda s: openai.AzureOpenAI(azure_ad_token_provider=lambda: s), True),
@@ -322,6 +340,101 @@ def test_a_key_is_part_of_the_namespace_and_a_rotating_token_is_not(name, gatewa
             call(wire, client, screenshots(wire))
         client.close()
     assert len(gateway.summaries) == (1 if rotates else 2)
+
+
+def test_a_gemini_key_given_for_one_call_is_part_of_the_namespace(gateway):
+    with bytebudget.wrap(genai.Client(), limit=LIMIT) as client:
+        for key in ("first", "second", "first"):
+            config = {"http_options": {"headers": {"x-goog-api-key": key}}}
+            client.models.generate_content(model="m", contents=screenshots(GEMINI), config=config)
+    assert [got.headers["x-goog-api-key"] for got in gateway.summaries] == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    ("wire", "base"),
+    [
+        (CHAT, openai.OpenAI),
+        (ANTHROPIC, anthropic.Anthropic),
+        (ANTHROPIC, anthropic.AnthropicBedrock),
+    ],
+)
+def test_a_subclass_with_its_own_constructor(wire, base, gateway):
+    class Team(base):
+        def __init__(self, team):
+            super().__init__(default_headers={"x-team": team}, _strict_response_validation=True)
+            self.ask = (self.chat.completions if wire is CHAT else self.messages).create
+
+    with Team("web") as bare:
+        client = bytebudget.wrap(bare, limit=LIMIT)
+        assert type(client) is Team
+        assert client._strict_response_validation
+        client._strict_response_validation = bare._strict_response_validation = False
+        call(wire, client, screenshots(wire))
+        client.ask(**wire.request(screenshots(wire)))
+        call(wire, bare, screenshots(wire))
+    assert [len(got.body) < LIMIT for got in gateway.calls] == [True, True, False]
+    assert {got.headers["x-team"] for got in gateway.received} == {"web"}
+
+
+@kinds("responses")
+@pytest.mark.parametrize("layer", ["sdk", "http"])
+@in_loop
+async def test_the_providers_own_compaction_is_only_fitted(kind, layer, gateway):
+    async with kind.client(False) as client:
+        if layer == "sdk":
+            client = bytebudget.wrap(client, limit=LIMIT)
+        else:
+            client = client.copy(http_client=bytebudget.wrap(client._client, limit=LIMIT))
+        compact = client.responses.with_raw_response.compact
+        await settled(compact(model="m", input=screenshots(RESPONSES)))
+    [got] = gateway.received
+    assert len(got.body) < LIMIT
+    assert images_in(got.request)
+    assert not got.is_summary
+
+
+@stainless
+@in_loop
+async def test_send_enters_a_stream_manager(kind, gateway):
+    gateway.limit, guard = LIMIT, gateway.guard()
+    send = guard.asend if kind.is_async else guard.send
+    usage = {"stream_options": {"include_usage": True}} if kind.wire is CHAT else {}
+    request = kind.wire.request(screenshots(kind.wire, 20))
+    async with kind.client(False) as client:
+        manager = send(request, lambda body: resource(kind, client).stream(**body, **usage))
+        async with entered(await settled(manager)) as stream:
+            assert "Done." in str(await listed(stream))
+    assert gateway.refused
+    assert "total is stale" in text_in(gateway.calls[0].request)
+    assert [row.output_tokens for row in gateway.recorded()] == [9, 9]
+
+
+def test_invoke_model_keeps_a_lone_surrogate_and_warns_of_what_is_not_json(gateway, events):
+    history = ANTHROPIC.agent(12, 9_000, task="cut \ud83d")
+    body = json.dumps(ANTHROPIC.request(history, anthropic_version="1"))
+    options = {"limit": LIMIT, "strategy": "offload", "on_event": events.append}
+    client = bytebudget.wrap(boto3.client("bedrock-runtime"), **options)
+    for content in (body, '{"a": NaN}'):
+        client.invoke_model(modelId="m", body=content)["body"].read()
+    client.close()
+    assert len(gateway.received[0].body) < LIMIT
+    assert b"cut \\ud83d" in gateway.received[0].body
+    assert [event.source for event in events.of("warning", "unguarded")] == ["not_json"]
+
+
+@stainless
+@in_loop
+async def test_a_client_that_was_used_before_it_was_wrapped(kind, gateway):
+    request = kind.wire.request(screenshots(kind.wire))
+    async with kind.client(False) as bare:
+        for client in (lambda: bare, lambda: bytebudget.wrap(bare, limit=LIMIT)):
+            await settled(resource(kind, client().with_raw_response).create(**request))
+    assert [len(got.body) < LIMIT for got in gateway.calls] == [False, True]
+
+
+def test_a_guard_must_be_a_guard():
+    with httpx2.Client() as client, pytest.raises(bytebudget.SettingsError, match="not str"):
+        bytebudget.wrap(client, guard="16MiB")
 
 
 CLAUDE = "anthropic.claude-opus-5"

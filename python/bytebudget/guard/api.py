@@ -144,6 +144,19 @@ class Guard:
         launch = partial(self._background.in_task, transport=transport)
         return adrive(pipeline.send(self._context, endpoint, request, launch), transport)
 
+    def _fit_and_send(self, endpoint: Endpoint, request: object, transport: Transport) -> Any:
+        return drive(_fitted_reply(self._context, endpoint, request), transport)
+
+    def _afit_and_send(
+        self, endpoint: Endpoint, request: object, transport: Transport
+    ) -> Awaitable[Any]:
+        return adrive(_fitted_reply(self._context, endpoint, request), transport)
+
+
+def _fitted_reply(context: Context, endpoint: Endpoint, request: object) -> Flow[Any]:
+    fitted = yield from pipeline.fit(context, endpoint, request)
+    return (yield Send(fitted.request))
+
 
 def _through(call: Callable[[Any], Any], send: Send) -> Any:
     return begun(call(send.request), whole=send.summary)

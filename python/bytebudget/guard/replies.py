@@ -5,12 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from bytebudget.formats import FORMATS, read_reply
 from bytebudget.formats.base import Format, Reply
 from bytebudget.formats.draft import Json, dig
-from bytebudget.guard.streams import Begun, Tap, events_in
+from bytebudget.guard.codec import parsed
+from bytebudget.guard.streams import Begun, Entered, Tap, events_in, response_of
 
 _USAGE_EVENTS = 4
 _ALIKE = {"openai-chat": "choices", "anthropic": "type"}
@@ -93,10 +92,8 @@ def _parsed(events: list[Any]) -> list[Json]:
 
 
 def _object(text: bytes) -> Json | None:
-    try:
-        return msgspec.json.decode(text, type=dict)
-    except msgspec.DecodeError:
-        return None
+    body = parsed(text)
+    return body if isinstance(body, dict) else None
 
 
 def _plain(reply: Any) -> Json | None:
@@ -119,6 +116,8 @@ def watch(reply: Any, done: Callable[[Heard], None]) -> bool:
 
 def _source(reply: Any) -> Json | bytes | Tap | None:
     """A reply's body, or a tap on it if it is still to be read."""
+    if isinstance(reply, Entered):
+        reply = reply.stream
     if isinstance(reply, dict):
         # boto3 has what is unread under one of these keys, on top of a urllib3 response.
         stream = reply.get("stream") or reply.get("body")
@@ -134,8 +133,9 @@ def _source(reply: Any) -> Json | bytes | Tap | None:
         if isinstance(reply.response_stream, list):
             return "".join(reply.response_stream).encode()
         return Tap().on(reply, segments=Tap.iterate, async_segments=Tap.aiterate)
-    # A raw response has it as `http_response`, a stream as `response`; or it is one itself.
-    response = getattr(reply, "http_response", None) or getattr(reply, "response", reply)
+    if hasattr(reply, "completion_stream"):  # LiteLLM's, which converts its provider's events
+        return Tap().on_iterator(reply)
+    response = response_of(reply)
     if getattr(response, "is_stream_consumed", True) is False and not response.is_closed:
         readers = {"iter_bytes": Tap.iterate, "aiter_bytes": Tap.aiterate}
         return Tap().on(response, close=Tap.close, aclose=Tap.aclose, **readers)

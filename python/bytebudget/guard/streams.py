@@ -1,10 +1,10 @@
-"""Listening to a stream as its reader takes it. Nothing here reads ahead, but `begun`."""
+"""Listening to a stream as its reader takes it. Only `begun` and an error's peek read ahead."""
 
 import re
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from contextlib import aclosing, closing, suppress
-from functools import partial
+from functools import cache, partial
 from inspect import isasyncgen, isgenerator
 from struct import unpack_from
 from typing import Any
@@ -41,6 +41,29 @@ class Tap:
             setattr(source, name, partial(hook, self, getattr(source, name)))
             self._unhook.append(partial(vars(source).pop, name, None))
         return self
+
+    def on_iterator(self, source: Any) -> "Tap":
+        """`on`, for an object that is its own iterator."""
+        closers = {"close": Tap.close, "aclose": Tap.aclose}
+        self.on(source, **{name: hook for name, hook in closers.items() if hasattr(source, name)})
+        self.on(source, __next__=Tap.step, __anext__=Tap.astep)
+        self._unhook.append(partial(setattr, source, "__class__", type(source)))
+        source.__class__ = _hookable(source.__class__)
+        return self
+
+    def step(self, method: Callable[[], Any]) -> Any:
+        try:
+            return self._note(method())
+        except BaseException:
+            self._finish()
+            raise
+
+    async def astep(self, method: Callable[[], Any]) -> Any:
+        try:
+            return self._note(await method())
+        except BaseException:
+            self._finish()
+            raise
 
     def iterate(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Generator[Any]:
         try:
@@ -118,6 +141,16 @@ class Tap:
             done(self._events)
 
 
+@cache
+def _hookable(base: type) -> type:
+    """Python looks for special methods on the class, so this one passes them to the instance."""
+    methods = {
+        "__next__": lambda self: vars(self)["__next__"](),
+        "__anext__": lambda self: vars(self)["__anext__"](),
+    }
+    return type(base.__name__, (base,), methods)
+
+
 def events_in(content: bytes) -> list[bytes]:
     """The events in the whole of a reply. One that is not streamed is a single event."""
     match content.lstrip()[:1]:
@@ -162,6 +195,73 @@ def _aws_events(data: bytes) -> tuple[list[bytes], bytes]:
     return events, data[at:]
 
 
+def response_of(reply: Any) -> Any:
+    """The HTTP response under an SDK's raw response or stream, or else `reply` itself."""
+    found = (getattr(reply, name, None) for name in ("http_response", "response", "_response"))
+    return next(filter(None, found), reply)
+
+
+def peek_at_error(response: Any) -> Any:
+    """Read an httpx error, whose body says whether it is about size, and leave it to be read."""
+    if _is_unread_error(response):
+        _refill(response, b"".join(response.iter_raw()))
+    return response
+
+
+async def apeek_at_error(response: Any) -> Any:
+    if _is_unread_error(response):
+        _refill(response, b"".join([piece async for piece in response.aiter_raw()]))
+    return response
+
+
+def _is_unread_error(response: Any) -> bool:
+    return getattr(response, "is_error", False) is True and not response.is_closed
+
+
+def _refill(response: Any, raw: bytes) -> None:
+    kind = type(response)
+    with suppress(Exception):  # a body that does not decode is for its reader to find
+        response._content = kind(200, headers=response.headers, content=raw).content
+    response.stream = kind(200, content=raw).stream
+    response.is_stream_consumed = response.is_closed = False
+
+
+class Entered:
+    """A context manager that has been entered, since it sends its request only then."""
+
+    def __init__(self, manager: Any, stream: Any) -> None:
+        self._manager, self.stream = manager, stream
+
+    @property
+    def status_code(self) -> Any:
+        return getattr(self.stream, "status_code", None)
+
+    @property
+    def text(self) -> Any:
+        return self.stream.text
+
+
+class _Entered(Entered):
+    def __enter__(self) -> Any:
+        return self.stream
+
+    def __exit__(self, *error: object) -> Any:
+        return self._manager.__exit__(*error)
+
+
+class _AsyncEntered(Entered):
+    async def __aenter__(self) -> Any:
+        return self.stream
+
+    async def __aexit__(self, *error: object) -> Any:
+        return await self._manager.__aexit__(*error)
+
+
+def _is_manager(reply: object, enter: str) -> bool:
+    """Those of the SDKs and of contextlib. Responses and streams can be entered too."""
+    return type(reply).__name__.endswith("Manager") and hasattr(reply, enter)
+
+
 class Begun:
     """A generator that has given its first event, and so is known to have been accepted."""
 
@@ -190,10 +290,18 @@ class _AsyncEvents(Begun, AsyncIterator[Any]):
 
 
 def begun(reply: Any, whole: bool) -> Any:
-    """A generator sends its request when it is first read. Do that now, while it can be resent.
+    """Have a generator or a context manager send its request now, while it can be resent.
 
     With `whole`, any stream is read to its end, since no one else will read it.
     """
+    if _is_manager(reply, "__enter__"):
+        if not whole:
+            return _Entered(reply, peek_at_error(reply.__enter__()))
+        with reply as opened:
+            if not hasattr(response := response_of(opened), "iter_raw"):
+                return begun(opened, whole)
+            response.read()
+            return response
     if whole and isinstance(stream := reply, Iterator):
         reply = (event for event in stream)
     if not isgenerator(reply):
@@ -207,6 +315,14 @@ def begun(reply: Any, whole: bool) -> Any:
 
 
 async def abegun(reply: Any, whole: bool) -> Any:
+    if _is_manager(reply, "__aenter__"):
+        if not whole:
+            return _AsyncEntered(reply, await apeek_at_error(await reply.__aenter__()))
+        async with reply as opened:
+            if not hasattr(response := response_of(opened), "aiter_raw"):
+                return await abegun(opened, whole)
+            await response.aread()
+            return response
     if whole and isinstance(stream := reply, AsyncIterator):
         reply = (event async for event in stream)
     if not isasyncgen(reply):

@@ -29,6 +29,8 @@ def wrap(client: Client, /, *, guard: Guard | None = None, **options: Unpack[Opt
     Takes `Guard`'s keywords, or a `guard` to share. `client` itself stays as it was. If it is
     already wrapped, the copy has the new guard in place of the old.
     """
+    if not isinstance(guard, Guard | None):
+        raise SettingsError(f"guard must be a Guard, not {type(guard).__name__}", "guard")
     if guard is not None and options:
         raise SettingsError(f"give {next(iter(options))} to the Guard, not beside it", "guard")
     names = (f"{kind.__module__}.{kind.__name__}" for kind in type(client).__mro__)

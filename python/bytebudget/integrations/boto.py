@@ -10,14 +10,13 @@ from inspect import iscoroutinefunction
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
-
 from bytebudget.formats.base import SPACED
 from bytebudget.formats.draft import Json
 from bytebudget.guard.api import Guard
-from bytebudget.guard.context import Endpoint
+from bytebudget.guard.codec import parsed
 from bytebudget.guard.flow import Send
 from bytebudget.integrations import calls
+from bytebudget.integrations.bodies import Body, Reader
 
 Call = Callable[[str, Json], Any]
 
@@ -30,6 +29,7 @@ def wrap(original: Any, guard: Guard) -> Any:
         raise TypeError("cannot wrap an aiobotocore client: use Guard.asend with it")
     client = calls.twin(original)
     host, run = urlsplit(client.meta.endpoint_url).netloc, calls.sender(guard, is_async=False)
+    reader = Reader(guard)
 
     def unguarded(operation: str, params: Json) -> Any:
         return type(client)._make_api_call(client, operation, params)
@@ -44,19 +44,19 @@ def wrap(original: Any, guard: Guard) -> Any:
             if hasattr(content, "read"):
                 params = {**params, "body": (content := params["body"].read())}
             content = content.encode() if isinstance(content, str) else content
-            if isinstance(content, bytes | bytearray):
-                body, size = calls.parsed(content), len(content)
-                if endpoint := calls.endpoint_of(
-                    host, f"{path}/invoke", body, key(), given_bytes=size
-                ):
-                    transport = partial(_invoke, unguarded, operation, params, endpoint, body)
-                    return run(endpoint, body, transport)
+            if isinstance(content, bytes | bytearray) and (
+                body := reader.read(host, f"{path}/invoke", key(), content)
+            ):
+                transport = partial(_invoke, unguarded, operation, params, body)
+                return run(body.endpoint, body.data, transport)
         return unguarded(operation, params)
 
     def key() -> str | None:
         # Credentials that refresh themselves have other attributes, and are not woken.
-        held = getattr(client._request_signer._credentials, "__dict__", {})
-        return None if held.get("token") else held.get("access_key")
+        signer = client._request_signer
+        held = getattr(signer._credentials, "__dict__", {})
+        access_key = None if held.get("token") else held.get("access_key")
+        return calls.static_key((), access_key, getattr(signer._auth_token, "token", None))
 
     client._make_api_call = guarded
     return client
@@ -66,13 +66,11 @@ def _converse(call: Call, operation: str, send: Send) -> Any:
     return call("Converse" if send.summary else operation, send.request)
 
 
-def _invoke(
-    call: Call, operation: str, params: Json, endpoint: Endpoint, body: Any, send: Send
-) -> Any:
-    if send.request is body:
+def _invoke(call: Call, operation: str, params: Json, body: Body, send: Send) -> Any:
+    if send.request is body.data:
         return call(operation, params)
-    if not (send.summary and endpoint.format):
-        return call(operation, {**params, "body": msgspec.json.encode(send.request)})
-    model, data = calls.summary_model(endpoint.format, body, send.request)
-    changes = {"modelId": model or params["modelId"], "body": msgspec.json.encode(data)}
-    return calls.parsed(call("InvokeModel", params | changes)["body"].read())
+    model, content = body.rewritten(send)
+    params = {**params, "modelId": model or params["modelId"], "body": content}
+    if send.summary:
+        return parsed(call("InvokeModel", params)["body"].read())
+    return call(operation, params)

@@ -7,8 +7,6 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-import msgspec
-
 from bytebudget.formats import format_of, route
 from bytebudget.formats.base import COMPACT, Dialect, Format
 from bytebudget.formats.draft import Json, without
@@ -24,12 +22,17 @@ is_guarded = ContextVar("bytebudget_is_guarded", default=False)
 _KEY_HEADERS = ("x-api-key", "api-key", "x-goog-api-key", "authorization")
 # JWTs, as of Entra ID; Google, AWS, Anthropic and Copilot tokens; any scheme but Bearer
 _ROTATING = re.compile(r"eyJ|ya29\.|bedrock-api-key-|sk-ant-oat|tid=|\S+ ")
+_SERVER_COMPACTION = "/responses/compact"
 _UNSTREAMED = {
     ":streamGenerateContent": ":generateContent",
     ":streamRawPredict": ":rawPredict",
     "/converse-stream": "/converse",
     "/invoke-with-response-stream": "/invoke",
 }
+
+
+class _ServerCompaction(Endpoint):
+    """`/responses/compact`, where the provider writes the summary. Its request is only fitted."""
 
 
 def twin(original: T, /, **changes: Any) -> T:
@@ -41,8 +44,16 @@ def twin(original: T, /, **changes: Any) -> T:
 
 def sender(guard: Guard, is_async: bool) -> Callable[[Endpoint, object, Transport], Any]:
     """The guard's driver for one client. An async one returns an awaitable."""
-    drive, marked = (guard._asend, _amarked) if is_async else (guard._send, _marked)
-    return lambda endpoint, body, transport: drive(endpoint, body, partial(marked, transport))
+    marked = _amarked if is_async else _marked
+    send, fit = (
+        (guard._asend, guard._afit_and_send) if is_async else (guard._send, guard._fit_and_send)
+    )
+
+    def run(endpoint: Endpoint, body: object, transport: Transport) -> Any:
+        drive = fit if isinstance(endpoint, _ServerCompaction) else send
+        return drive(endpoint, body, partial(marked, transport))
+
+    return run
 
 
 def _marked(transport: Transport, send: Send) -> Any:
@@ -61,6 +72,11 @@ async def _amarked(transport: Transport, send: Send) -> Any:
         is_guarded.reset(token)
 
 
+def route_of(path: str) -> tuple[Format, str] | None:
+    """`route`, for each path that is guarded."""
+    return route(path.replace(_SERVER_COMPACTION, "/responses"))
+
+
 def endpoint_of(
     host: str,
     path: str,
@@ -70,7 +86,7 @@ def endpoint_of(
     given_bytes: int | None = None,
 ) -> Endpoint | None:
     """None unless this is a model call with a history. Other APIs have paths like a model's."""
-    routed = route(path)
+    routed = route_of(path)
     if not (routed and isinstance(body, dict) and routed[0].history_key in body):
         return None
     format, model = routed
@@ -79,25 +95,18 @@ def endpoint_of(
             format = format_of(body)  # Bedrock takes each model's own
         except (AttributeError, LookupError, TypeError):
             return None
-    return Endpoint(host, format, dialect, key, model, None, given_bytes)
+    kind = _ServerCompaction if _SERVER_COMPACTION in path else Endpoint
+    return kind(host, format, dialect, key, model, None, given_bytes)
 
 
-def parsed(content: bytes | bytearray) -> object:
-    """A serialised body as data, or None if it is not strict JSON."""
-    try:
-        return msgspec.json.decode(content)
-    except (ValueError, RecursionError):
-        return None
+def static_key(headers: Iterable[tuple[str, object]], *others: object) -> str | None:
+    """Every key in `headers` or given after them, as one string, without tokens that rotate.
 
-
-def static_key(headers: Iterable[tuple[str, object]], *otherwise: object) -> str | None:
-    """The key in `headers`, or else the first given after them; None for a token that rotates."""
-    found = {name.lower(): value for name, value in headers}
-    for key in (*map(found.get, _KEY_HEADERS), *otherwise):
-        if key and isinstance(key, str):
-            key = key.removeprefix("Bearer ")
-            return None if _ROTATING.match(key) else key
-    return None
+    Any of them may tell two callers apart: a gateway can take one and its provider another.
+    """
+    given = (*(value for name, value in headers if name.lower() in _KEY_HEADERS), *others)
+    keys = {key.removeprefix("Bearer ") for key in given if key and isinstance(key, str)}
+    return "\n".join(sorted(key for key in keys if not _ROTATING.match(key))) or None
 
 
 def summary_model(format: Format, body: Json, summary: Json) -> tuple[str | None, Json]:

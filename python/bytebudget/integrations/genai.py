@@ -33,7 +33,7 @@ def wrap(client: Any, guard: Guard) -> Any:
         ) -> Any:
             send = partial(getattr(base, name), self, http_options=http_options)
             url, body = urlsplit(http_request.url), http_request.data
-            key = calls.static_key((), self.api_key)
+            key = calls.static_key(http_request.headers.items(), self.api_key)
             if endpoint := calls.endpoint_of(url.netloc, url.path, body, key, SPACED):
                 return run(endpoint, body, partial(_send, send, http_request, stream, endpoint))
             return send(http_request, stream=stream)

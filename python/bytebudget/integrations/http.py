@@ -10,23 +10,14 @@ from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any
 
-import msgspec
-
-from bytebudget.events import Event
-from bytebudget.formats import route
 from bytebudget.formats.draft import Json
 from bytebudget.guard.api import Guard
-from bytebudget.guard.context import Endpoint
 from bytebudget.guard.flow import Send
+from bytebudget.guard.streams import apeek_at_error, peek_at_error
 from bytebudget.integrations import calls
+from bytebudget.integrations.bodies import Body, Reader
 
 _SEAL = re.compile("signature|hmac|digest|checksum|md5|sha256")
-_WHY_UNREAD = {
-    "signed": "is already signed, so wrap the SDK's client instead",
-    "compressed": "is already compressed",
-    "streamed": "is uploaded as a stream",
-    "not_json": "is not strict JSON",
-}
 
 
 def wrap(original: Any, guard: Guard) -> Any:
@@ -37,36 +28,35 @@ def wrap(original: Any, guard: Guard) -> Any:
     own = vars(original).get("send")
     send = getattr(own, "_unguarded", own)
     is_async = iscoroutinefunction(type(client).send)
-    run, warned = calls.sender(guard, is_async), set[str]()
+    run, reader = calls.sender(guard, is_async), Reader(guard)
 
     def unguarded(request: Any, **how: Any) -> Any:
         return send(request, **how) if send else type(client).send(client, request, **how)
 
+    def read(request: Any) -> Body | None:
+        url = request.url
+        if request.method != "POST" or calls.is_guarded.get() or not calls.route_of(url.path):
+            return None
+        headers, query = dict(request.headers.items()), url.params if url.query else {}
+        if why := _sealed(headers, query) if hasattr(request, "_content") else "streamed":
+            reader.warn(why)
+            return None
+        key = calls.static_key(headers.items(), query.get("key"))
+        return reader.read(url.netloc.decode(), url.path, key, request.content)
+
     def guarded(request: Any, **how: Any) -> Any:
-        if request.method != "POST" or calls.is_guarded.get() or not route(request.url.path):
+        if not (body := read(request)):
             return unguarded(request, **how)
-        url, headers = request.url, dict(request.headers.items())
-        query = url.params if url.query else {}
-        why = _sealed(headers, query) if hasattr(request, "_content") else "streamed"
-        if why or (body := calls.parsed(request.content)) is None:
-            if (why := why or "not_json") not in warned:
-                warned.add(why)
-                message = f"Requests go out unguarded where the body {_WHY_UNREAD[why]}."
-                guard._context.emit(Event("warning", "unguarded", message, source=why))
-            return unguarded(request, **how)
-        key, size = calls.static_key(headers.items(), query.get("key")), len(request.content)
-        endpoint = calls.endpoint_of(url.netloc.decode(), url.path, body, key, given_bytes=size)
-        if not endpoint:
-            return unguarded(request, **how)
-        return run(endpoint, body, partial(transport, request, endpoint, body, how))
+        return run(body.endpoint, body.data, partial(transport, request, body, how))
 
     async def aguarded(request: Any, **how: Any) -> Any:
+        # Parsing holds the GIL throughout, so a thread would not free the event loop.
         return await guarded(request, **how)
 
-    def transport(request: Any, endpoint: Endpoint, body: Any, how: Json, send: Send) -> Any:
+    def transport(request: Any, body: Body, how: Json, send: Send) -> Any:
         how = {**how, "stream": False} if send.summary else how
-        response = unguarded(_request(request, endpoint, body, send), **how)
-        return _aread_error(response) if is_async else _read_error(response)
+        response = unguarded(_request(request, body, send), **how)
+        return _apeeked(response) if is_async else peek_at_error(response)
 
     client.send = aguarded if is_async else guarded
     client.send._unguarded = send
@@ -81,16 +71,16 @@ def _sealed(headers: dict[str, str], query: Iterable[str]) -> str | None:
     return "signed" if _SEAL.search(" ".join([scheme, *headers, *query]).lower()) else None
 
 
-def _request(given: Any, endpoint: Endpoint, body: Json, send: Send) -> Any:
-    if send.request is body:
+def _request(given: Any, body: Body, send: Send) -> Any:
+    if send.request is body.data:
         return given
-    url, headers, data = given.url, given.headers.copy(), send.request
+    url, headers, format = given.url, given.headers.copy(), body.endpoint.format
+    model, content = body.rewritten(send)
     extensions = dict(given.extensions)
     for name in ("content-length", "transfer-encoding"):
         headers.pop(name, None)
-    if send.summary and endpoint.format:
-        model, data = calls.summary_model(endpoint.format, body, data)
-        target = calls.summary_url(url.raw_path.decode(), endpoint.format, model)
+    if send.summary and format:
+        target = calls.summary_url(url.raw_path.decode(), format, model)
         url = url.copy_with(raw_path=target.encode())
         headers["accept"] = "application/json"
         headers.pop("idempotency-key", None)
@@ -98,19 +88,8 @@ def _request(given: Any, endpoint: Endpoint, body: Json, send: Send) -> Any:
             extensions["timeout"] = dict.fromkeys(
                 ("connect", "read", "write", "pool"), send.timeout
             )
-    content = msgspec.json.encode(data)
     return type(given)("POST", url, headers=headers, content=content, extensions=extensions)
 
 
-def _read_error(response: Any) -> Any:
-    """An error's body says whether it is about size, even if the caller asked for a stream."""
-    if response.is_error:
-        response.read()
-    return response
-
-
-async def _aread_error(pending: Any) -> Any:
-    response = await pending
-    if response.is_error:
-        await response.aread()
-    return response
+async def _apeeked(pending: Any) -> Any:
+    return await apeek_at_error(await pending)

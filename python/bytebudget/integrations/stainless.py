@@ -5,18 +5,18 @@ and retried. That method is replaced on one instance; the HTTP client under it i
 """
 
 from collections.abc import Callable
-from functools import partial
-from inspect import iscoroutinefunction
+from functools import cached_property, partial
+from inspect import iscoroutinefunction, isfunction, ismethod
+from types import MethodType
 from typing import Any
 from urllib.parse import urlsplit
 
 from bytebudget import _core
 from bytebudget.errors import RequestError
-from bytebudget.formats import route
 from bytebudget.formats.draft import Json
 from bytebudget.guard.api import Guard
 from bytebudget.guard.flow import Send
-from bytebudget.integrations.calls import endpoint_of, sender, static_key
+from bytebudget.integrations.calls import endpoint_of, route_of, sender, static_key, twin
 
 _NOT_SENT = ("Omit", "NotGiven")
 _FOR_THE_CALLERS_REPLY = (
@@ -27,12 +27,39 @@ _FOR_THE_CALLERS_REPLY = (
 )
 
 
-def wrap(client: Any, guard: Guard) -> Any:
-    return _copy(client, guard)
+def wrap(original: Any, guard: Guard) -> Any:
+    # Not by the SDK's `copy`, which calls the constructor and passes on only what it knows of.
+    client = twin(original)
+    for name, value in vars(original).items():
+        inherited = getattr(type(original), name, None)
+        is_made = isinstance(inherited, cached_property)
+        if isfunction(inherited) or (is_made and getattr(value, "_client", None) is original):
+            delattr(client, name)  # a resource that is made on demand, or a replaced method
+        else:
+            vars(client)[name] = _rebound(value, original, client)
+    if vars(client).get("_middleware_chain"):
+        client._middleware_chain = client._build_middleware_chain()
+    return _guarded(client, guard)
+
+
+def _rebound(value: Any, original: Any, client: Any) -> Any:
+    """One of `original`'s attributes, as `client` should have it."""
+    if value is original:
+        return client
+    if type(value) is dict:  # such as the default headers
+        return dict(value)
+    if ismethod(value):
+        owner = _rebound(value.__self__, original, client)
+        return value if owner is value.__self__ else MethodType(value.__func__, owner)
+    is_resource = any(kind.__name__.endswith("APIResource") for kind in type(value).__mro__)
+    return type(value)(client) if is_resource and value._client is original else value
 
 
 def _copy(original: Any, guard: Guard, /, **changes: Any) -> Any:
-    client = type(original).copy(original, **changes)
+    return _guarded(type(original).copy(original, **changes), guard)
+
+
+def _guarded(client: Any, guard: Guard) -> Any:
     request = client.request
     is_async = iscoroutinefunction(request)
     run = sender(guard, is_async)
@@ -67,7 +94,7 @@ def _copy(original: Any, guard: Guard, /, **changes: Any) -> Any:
 
 def _body(options: Any) -> Json | None:
     """What the SDK would send, if this is a model call."""
-    if options.method != "post" or not route(options.url):
+    if options.method != "post" or not route_of(options.url):
         return None
     if not isinstance(options.json_data, dict):
         return None
@@ -87,8 +114,9 @@ def _key(client: Any, options: Any) -> str | None:
     own = vars(client)
     headers = (*client._custom_headers.items(), *(options.headers or {}).items())
     api_key = None if own.get("_api_key_provider") else own.get("api_key")
-    aws_key = None if own.get("aws_session_token") else own.get("aws_access_key")
-    return static_key(headers, api_key, aws_key)
+    aws = getattr(own.get("_bedrock_state"), "__dict__", own)  # where OpenAI's SDK has them
+    aws_key = aws.get("aws_access_key") or aws.get("aws_access_key_id")
+    return static_key(headers, api_key, None if aws.get("aws_session_token") else aws_key)
 
 
 def _send(
