@@ -23,7 +23,9 @@ TASK = "Fix the checkout page."
 
 # What pydantic says of LiteLLM's own types
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Pydantic serializer warnings", "ignore:.*`ReadOnly` qualifier"
+    "ignore:Pydantic serializer warnings",
+    "ignore:.*`ReadOnly` qualifier",
+    "ignore:Accessing the .model_(computed_)?fields. attribute on the instance",
 )
 
 
