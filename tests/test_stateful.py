@@ -20,6 +20,7 @@ from tests.wires import BEDROCK, RESPONSES, WIRES, images_in, notes_in, png, unm
 
 CALLS = int(os.environ.get("CALLS", "2500"))
 LENGTH = 50
+ONCE_FAILED = [552]
 PDF = pdf(2)
 MISHAPS = {
     "overloaded": lambda: Refusal(529, "Overloaded, SECRET"),
@@ -176,7 +177,7 @@ class World:
             assert again.request is got.request or again.request[key] == got.history
 
 
-@pytest.mark.parametrize("seed", range(CALLS // LENGTH))
+@pytest.mark.parametrize("seed", sorted({*range(CALLS // LENGTH), *ONCE_FAILED}))
 def test_every_promise_after_every_call(seed, caplog):
     World(seed).live()
     assert "SECRET" not in caplog.text

@@ -123,7 +123,9 @@ def _shape(
         sent = shaped.sent
         end = sent.questions[-1] if rolls and sent.questions else len(sent.messages)
         marked = with_breakpoints(sent, end)
-        shaped.sent = sent if settings.limit and marked.bytes > settings.limit else marked
+        # Marking adds a few bytes, which must not be what takes a request over.
+        most = settings.budget if sent.media else settings.limit
+        shaped.sent = sent if most and marked.bytes > most else marked
     return shaped
 
 
