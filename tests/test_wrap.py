@@ -250,4 +250,4 @@ bytebudget.wrap(httpx2.Client())
 bytebudget.wrap(httpx2.Client(), store="redis://127.0.0.1:1")
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'bytebudget[redis]'" in result.stderr.splitlines()[-1]
+    assert "pip install '.[redis]'" in result.stderr.splitlines()[-1]

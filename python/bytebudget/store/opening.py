@@ -60,7 +60,7 @@ def _redis(url: str, scheme: str) -> Backend:
         from bytebudget.store.redis import Redis
     except ModuleNotFoundError as error:
         raise SettingsError(
-            "store: Redis needs an extra: pip install 'bytebudget[redis]'", "store"
+            "store: Redis needs the redis extra: pip install '.[redis]' in a clone", "store"
         ) from error
     return Redis(url)
 
