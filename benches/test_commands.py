@@ -25,6 +25,13 @@ REQUESTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _with_bytecode(monkeypatch, tmp_path_factory):
+    """An installed package is compiled once, even where the environment forbids writing that."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
+
+
 def python(*arguments):
     command = [sys.executable, *map(str, arguments)]
     return partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)

@@ -200,6 +200,8 @@ def held():
     provider.release = release
     yield provider
     release.set()
+    # Slots are the process's, so the next test needs them all back.
+    until(lambda: all(thread.name != "bytebudget-summary" for thread in threading.enumerate()))
 
 
 def test_the_reply_does_not_wait_and_one_conversation_runs_one_summary(held):
