@@ -22,6 +22,7 @@ REQUESTS = {
     "4 KB": lambda: CHAT.request(CHAT.agent(5, text=500), model="gpt-5"),
     "1 MB": lambda: CHAT.request(CHAT.agent(10, 72_000, text=4000), model="gpt-5"),
     "50 MB": shapes.founding_case,
+    "500 MB": lambda: CHAT.request(CHAT.agent(540, 693_000, text=3000), model="gpt-5"),
 }
 
 
@@ -46,7 +47,10 @@ def loading(file):
     return python("-c", "import json, sys; json.loads(open(sys.argv[1], 'rb').read())", file)
 
 
-@pytest.fixture(scope="module", params=REQUESTS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(size, marks=[pytest.mark.slow] * (size == "500 MB")) for size in REQUESTS],
+)
 def saved(request, tmp_path_factory):
     file = tmp_path_factory.mktemp("requests") / "request.json"
     file.write_bytes(shapes.dumps(REQUESTS[request.param]()))

@@ -18,6 +18,8 @@ from benches import shapes
 from tests.wires import CHAT, WIRES, png
 
 MB = 10**6
+SIZES = {"4KB": 4000, "1MB": MB, "50MB": 50 * MB, "500MB": 500 * MB}
+EACH_SIZE = [pytest.param(name, marks=[pytest.mark.slow] * (name == "500MB")) for name in SIZES]
 REPLY = CHAT.reply("Done.", 1000, 900)
 
 
@@ -56,7 +58,7 @@ def test_fit_the_founding_case(race, targets, founding, state):
 
 
 @pytest.mark.parametrize("state", ["warm", "cold"])
-@pytest.mark.parametrize("size", [4000, MB, 50 * MB, 500 * MB], ids=["4KB", "1MB", "50MB", "500MB"])
+@pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
 def test_fit_and_send_at_each_size(race, targets, request, size, state):
     history, ours = agent(size), guard(limit="16MiB", strategy="offload")
     setup = reloader(history) if state == "cold" else lambda: history

@@ -114,15 +114,21 @@ def reloaded(value):
 
 
 @pytest.mark.parametrize("state", ["warm", "cold"])
-def test_a_50_mb_history(race, targets, calls, state):
+@pytest.mark.parametrize("megabytes", [1, 50, pytest.param(500, marks=pytest.mark.slow)])
+def test_a_large_history(race, targets, calls, megabytes, state):
     kind, wrapped, bare = calls
-    steps = (message for n in range(54) for message in kind.step(n, 693_000))
+    count = megabytes * 54 // 50
+    steps = (message for n in range(count) for message in kind.step(n, 693_000))
     request = kind.wire.request([kind.wire.user("Fix the checkout page."), *steps])
     setup = (lambda: reloaded(request)) if state == "cold" else lambda: request
-    seconds = race(wrapped, bare=bare, setup=setup, rounds=4)
-    what = f"wrap, {kind}, 50 MB under 16 MiB, {state}"
+    seconds = race(wrapped, bare=bare, setup=setup, rounds=2 if megabytes > 50 else 4)
+    what = f"wrap, {kind}, {megabytes} MB under 16 MiB, {state}"
     targets.note(what, seconds["ours"] * 1000, " ms")
-    targets.at_least(f"{what}, against bare", seconds["bare"] / seconds["ours"], 2, "x")
+    speedup = f"{what}, against bare", seconds["bare"] / seconds["ours"]
+    if megabytes == 50:
+        targets.at_least(*speedup, 2, "x")
+    else:
+        targets.note(*speedup, "x")
 
 
 class Sink(httpx2.BaseTransport):
