@@ -207,7 +207,7 @@ class Recovery:
             and repair.mend(media.data, repair.suspect(media.data, sent.header(media))) is None
         ]
         if not broken and suspects and not (refusal.where or self.call.records.last):
-            # With no accepted request to go by, the newest first and then the older half.
+            # With no accepted request to go by, the newest first, then the newer half of the rest.
             broken = (
                 suspects[-1:] if not self.call.quirks.refused else suspects[len(suspects) // 2 :]
             )
