@@ -76,7 +76,7 @@ def test_bad_urls():
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
     monkeypatch.delitem(sys.modules, "bytebudget.store.redis", raising=False)
-    refused("redis://127.0.0.1/15", r"bytebudget\[redis\]")
+    refused("redis://127.0.0.1/15", r"the redis extra: pip install '\.\[redis\]'")
 
 
 def test_files_that_are_not_ours_are_left_alone(tmp_path):
