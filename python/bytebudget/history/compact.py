@@ -159,7 +159,7 @@ def without_summary(history: History, cap: Weight, settings: Settings) -> Checkp
     if starts and notes.is_ours(history.format.text(history.messages[history.lead])):
         fixed = opening
     quotes = 3 * _request_chars(settings)
-    room = cap - (fixed + Weight(3 * quotes, quotes / 2)).rounded_up(cap * 0.02)
+    room = cap.left_by(fixed + Weight(3 * quotes, quotes / 2))
     cut, made_at = history.lead, 0
     later = iter(starts)
     for newest, end in pairwise(ends):

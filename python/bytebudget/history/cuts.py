@@ -8,21 +8,20 @@ import msgspec
 from bytebudget.formats.draft import Draft, Path
 from bytebudget.history import notes
 from bytebudget.history.model import History
-from bytebudget.history.weight import NOTHING, Weight
+from bytebudget.history.weight import GRAIN, NOTHING, Weight
 
 _SHORTEST = 200
-_GRAIN = 0.02
 
 
 def cut_results(history: History, cap: Weight, min_fill: float) -> tuple[History, dict[int, int]]:
     """The edited history, and how many characters each edited message lost."""
-    if history.fixed_weight(len(history.messages)).share_of(cap) < 1 - _GRAIN:
+    if history.fixed_weight(len(history.messages)).share_of(cap) < 1 - GRAIN:
         return history, {}
     draft, lost = Draft(history.messages), dict[int, int]()
     opening = range(history.lead, history.ends[0])
     for step in (opening, *history.steps()):
         fixed = history.fixed_weight(min(step.start, opening.stop))
-        room = cap - fixed.rounded_up(cap * _GRAIN)
+        room = cap.left_by(fixed)
         weight = history.text_weight(step)
         if weight.share_of(room) > 1 and NOTHING.share_of(room) < 1:
             for path, text, short in _shortened(history, step, room - weight, min_fill):

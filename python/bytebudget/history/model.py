@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 from bytebudget import _core
+from bytebudget.forking import cached_property
 from bytebudget.formats.base import Dialect, Format
 from bytebudget.formats.draft import Json
 from bytebudget.formats.media import Media
@@ -81,10 +82,6 @@ class History:
         self.ends = [*self.starts, len(messages)]
         """How many messages each call had, from the first to this one."""
 
-        # Built on first use. functools.cached_property takes a lock before Python 3.12.
-        self._media: list[Media] | None = None
-        self._tokens: list[int] | None = None
-        self._text_totals: list[list[int]] | None = None
         self._headers: dict[Media, Header | None] = {}
 
     @classmethod
@@ -106,17 +103,15 @@ class History:
     def is_partial(self) -> bool:
         return self.format.is_partial(self.frame.request)
 
-    @property
+    @cached_property
     def media(self) -> list[Media]:
-        if self._media is None:
-            read = self.format.media
-            self._media = [media for found in self._survey.media for media in read(*found)]
-            newest = self.starts[-1] if self.starts else len(self.messages)
-            for media in self._media:
-                # The latest signed reply has to go back exactly as it came.
-                if (index := media.path[0]) >= newest and self.roles[index] == "model":
-                    media.removable &= not self.format.is_signed(self.messages[index])
-        return self._media
+        found = [media for part in self._survey.media for media in self.format.media(*part)]
+        newest = self.starts[-1] if self.starts else len(self.messages)
+        for media in found:
+            # The latest signed reply has to go back exactly as it came.
+            if (index := media.path[0]) >= newest and self.roles[index] == "model":
+                media.removable &= not self.format.is_signed(self.messages[index])
+        return found
 
     @property
     def images(self) -> list[Media]:
@@ -135,7 +130,7 @@ class History:
     def steps(self) -> Iterator[range]:
         return (range(start, end) for start, end in pairwise(self.ends))
 
-    @property
+    @cached_property
     def questions(self) -> list[int]:
         """The index at which each of the user's turns starts."""
         pairs = enumerate(pairwise(["system", *self.roles]))
@@ -145,15 +140,13 @@ class History:
     def text_tokens(self) -> list[int]:
         return self._survey.tokens
 
-    @property
+    @cached_property
     def tokens(self) -> list[int]:
         """Each message's estimated tokens, media included."""
-        if self._tokens is None:
-            tokens = list(self.text_tokens)
-            for media in self.media:
-                tokens[media.path[0]] += self.tokens_of(media)
-            self._tokens = tokens
-        return self._tokens
+        tokens = list(self.text_tokens)
+        for media in self.media:
+            tokens[media.path[0]] += self.tokens_of(media)
+        return tokens
 
     @property
     def total_tokens(self) -> int:
@@ -181,15 +174,17 @@ class History:
 
     def text_weight(self, span: range) -> Weight:
         """What some messages weigh once their media have given way to placeholders."""
-        if self._text_totals is None:
-            sizes = [size + self.comma for size in self.sizes]
-            tokens = list(self.text_tokens)
-            for media in self.media:
-                gone = media.removable and media.size > _PLACEHOLDER_BYTES
-                sizes[media.path[0]] -= media.size - _PLACEHOLDER_BYTES if gone else 0
-                tokens[media.path[0]] += _PLACEHOLDER_TOKENS if gone else self.tokens_of(media)
-            self._text_totals = [[0, *accumulate(sizes)], [0, *accumulate(tokens)]]
         return Weight(*(totals[span.stop] - totals[span.start] for totals in self._text_totals))
+
+    @cached_property
+    def _text_totals(self) -> list[list[int]]:
+        sizes = [size + self.comma for size in self.sizes]
+        tokens = list(self.text_tokens)
+        for media in self.media:
+            gone = media.removable and media.size > _PLACEHOLDER_BYTES
+            sizes[media.path[0]] -= media.size - _PLACEHOLDER_BYTES if gone else 0
+            tokens[media.path[0]] += _PLACEHOLDER_TOKENS if gone else self.tokens_of(media)
+        return [[0, *accumulate(sizes)], [0, *accumulate(tokens)]]
 
     def fixed_weight(self, messages: int) -> Weight:
         """The frame, with the text of so many opening messages."""

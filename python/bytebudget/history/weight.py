@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from math import inf
 
+GRAIN = 0.02
+"""The share of a cap to which a fixed part is rounded up."""
+
 
 @dataclass(frozen=True, slots=True)
 class Weight:
@@ -28,13 +31,14 @@ class Weight:
             return inf
         return max(self.bytes / room.bytes, self.tokens / room.tokens)
 
-    def rounded_up(self, grain: "Weight") -> "Weight":
-        """To whole grains, so that a prompt of varying length gives one figure."""
+    def left_by(self, fixed: "Weight") -> "Weight":
+        """The room under this cap, in whole grains, so that a varying prompt gives one figure."""
 
         def up(value: float, step: float) -> float:
             return value if step == inf else -(-value // step) * step
 
-        return Weight(up(self.bytes, grain.bytes), up(self.tokens, grain.tokens))
+        grain = self * GRAIN
+        return self - Weight(up(fixed.bytes, grain.bytes), up(fixed.tokens, grain.tokens))
 
 
 NOTHING = Weight(0, 0)
