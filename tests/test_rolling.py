@@ -215,8 +215,8 @@ def test_the_reply_does_not_wait_and_one_conversation_runs_one_summary(held):
 
 def test_background_summaries_are_bounded_in_number(held):
     with rolling() as guard:
-        for n in range(40):
-            guard.send(CHAT.request(chat(CHAT, 8, first=n)), held)
+        for n in range(40):  # with turns in common, they would pass for one trimmed conversation
+            guard.send(CHAT.request(chat(CHAT, 8, first=10 * n)), held)
         held.release.set()
     assert len(held.summaries) == 16
 
