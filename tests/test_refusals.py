@@ -136,6 +136,21 @@ context_overflow tokens
 400 | 8192 | Sequence length 9001 is greater than max_seq_len 8192
 400 | 131072 | Requested token count exceeds the model's maximum context length of 131072 tokens. You requested 140000 tokens: 120000 tokens from the input messages and 20000 tokens for the completion.
 400 | 32000 | This request has 14 images and 35000 tokens, more than the context window of 32000
+413 | 30000 | Request too large for this tier on tokens per minute: limit 30000, requested 41000
+429 | 30000 | Too large for gpt-4o in org-1234 on tokens per min (TPM): Limit 30000, Requested 36055. Reduce the input or output tokens.
+429 | 5000 | Rate limit reached on tokens per minute (TPM): Limit 5000, Used 120, Requested ~7251.
+429 | 20000 | This request needs 31,000 tokens, but your plan allows 20,000 tokens per minute
+429 | 6000 | A prompt of 9000 tokens exceeds the per-minute token quota (6000)
+429 | 6000 | TPM limit=6000 requested=9000
+429 | 6000 | 9000 tokens requested, against 6000 tokens/min
+429 | ~30000 | Your request (41000 tokens) is larger than the 30k TPM of this deployment
+400 | 32768 | Cannot keep the first 90210 tokens when context overflows: the model was loaded with a context length of only 32768 tokens
+400 | 8192 | 9000 tokens exceeds context length 8192
+400 | 8192 | Context size (9000 tokens) is greater than 8192
+400 | 8192 | Input is over the maximum context length: 9000 tokens (limit 8192)
+400 | 8192 | The prompt has 9000 tokens but context size is only 8192, so it does not fit
+400 | - | The prompt is 1200 tokens over the limit
+400 | 8192 | prompt tokens plus max_tokens must not exceed the context window of 8192
 --- | - | context_length_exceeded
 400 | - | 输入长度超过模型上下文限制
 
@@ -147,7 +162,20 @@ thinking_mismatch -
 400 | - | messages.3.content.0: Invalid `signature` in `thinking` block. It is bound to a different conversation; set `prefix_mismatch_behavior` to "drop_block".
 
 - -
-413 | - | Request too large for this tier on tokens per minute: limit 30000, requested 41000
+429 | - | Rate limit reached on tokens per min (TPM): Limit 10000, Used 8000, Requested 3000.
+429 | - | Rate limit reached on tokens per min (TPM): Limit 6000, Requested 6000.
+429 | - | Rate limit reached on tokens per min. Limit: 10000 / min. Current: 12000 / min.
+429 | - | Tokens per minute: requested 900, remaining quota 200, limit 6000
+429 | - | You sent 9000 tokens in the last minute; the limit is 6000 tokens per minute
+429 | - | This call would pass your rate limit of 30,000 input tokens per minute.
+429 | - | Too large on output tokens per minute (OTPM): Limit 1000, Requested 2048
+429 | - | Too large on requests per minute: Limit 300, Requested 400
+413 | - | Too large on tokens per day (TPD): Limit 100000, Requested 120000
+402 | - | Buy credits to go past 6000 tokens per minute; you requested 9000
+400 | - | `max_tokens` must be at most `8192`; the largest `max_tokens` is less than this model's `context_window`
+400 | - | max_completion_tokens (90000) exceeds the context window of 32768
+400 | - | max_tokens=100000 cannot be greater than max_model_len=32768
+400 | - | Invalid max_tokens: the maximum is set by the context length
 400 | - | You have used up your daily token limit of 1000000 tokens
 403 | - | Quota exceeded for input tokens
 503 | - | The model is overloaded; too many images are being processed

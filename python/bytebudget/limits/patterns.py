@@ -15,8 +15,7 @@ def table() -> dict[str, Any]:
 
 @cache
 def pattern(source: str) -> re.Pattern[str]:
-    terms = table()["terms"]  # they keep their spaces inside a verbose pattern
-    return re.compile(re.sub(r"\{([a-z_]+)\}", lambda term: f"(?-x:{terms[term[1]]})", source))
+    return re.compile(_expanded(source))
 
 
 def named(name: str) -> re.Pattern[str]:
@@ -25,7 +24,13 @@ def named(name: str) -> re.Pattern[str]:
 
 def applies(rule: Mapping[str, Any], status: int | None, text: str) -> bool:
     return (
-        rule.get("status", status) == status
+        status in rule.get("status", [status])
+        and status not in rule.get("not_status", ())
         and all(pattern(source).search(text) for source in rule.get("all", ()))
         and not any(pattern(source).search(text) for source in rule.get("none", ()))
     )
+
+
+def _expanded(source: str) -> str:
+    terms = table()["terms"]  # they keep their spaces inside a verbose pattern
+    return re.sub(r"\{([a-z_]+)\}", lambda term: f"(?-x:{_expanded(terms[term[1]])})", source)

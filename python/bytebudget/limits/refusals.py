@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from bytebudget.limits.figures import stated_limit, without_allowance
+from bytebudget.limits.figures import minute_limit, stated_limit, without
 from bytebudget.limits.patterns import applies, table
 from bytebudget.limits.wording import Body, words
 
@@ -48,9 +48,10 @@ def classify_error(status: int | None, body: Body) -> Refusal | None:
 
     `status` is None for an error inside a stream. `body` may be raw or parsed. Never raises.
     """
-    if status in table()["never"]:
-        return None
     text, where = words(body)
+    if applies(table()["per_minute"], status, text) and (stated := minute_limit(text)):
+        tokens, exact = stated
+        return Refusal("context_overflow", tokens if exact else None, "tokens", tokens)
     rule = next((rule for rule in table()["rules"] if applies(rule, status, text)), None)
     if rule is None or "kind" not in rule:
         return None
@@ -58,8 +59,8 @@ def classify_error(status: int | None, body: Body) -> Refusal | None:
     many = unit == "pixels" and bool(re.search(r"(many|multi\w*)[ -]image|than \d+ images", text))
     allowance = 0
     if unit == "tokens":
-        text, allowance = without_allowance(text)
-    figure, exact = stated_limit(text, unit) if unit else (None, False)
+        text, allowance = without("allowances", text)
+    figure, exact = (stated_limit(text, unit) if unit else None) or (None, False)
     if figure and allowance >= figure:
         return None  # the output alone fills the window
     if figure and unit == "pixels" and figure > _LONGEST_EDGE:
