@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from bytebudget import Refusal, classify_error
-from bytebudget.limits.refusals import is_garbled
+from bytebudget.limits.refusals import is_garbled, mentions
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -100,6 +100,7 @@ bad_image -
 400 | - | Unsupported MIME type: image/svg+xml
 400 | - | Invalid base64 image_url.
 400 | - | 图片输入格式/解析错误
+400 | - | Invalid image. Supported types: image/png, application/pdf, audio/wav
 
 document_too_large pages
 400 | 1000 | The document has 1412 pages, which exceeds the supported page limit of 1000.
@@ -198,6 +199,11 @@ thinking_mismatch -
 400 | - | Invalid image. The model does not support vision input.
 400 | - | Invalid content type. image_url is only supported by certain models.
 400 | - | Timeout while downloading the image
+400 | - | Invalid 'input[2].content[0].image_url'. Expected an image MIME type, but got unsupported MIME type 'audio/mpeg'.
+400 | - | Unsupported MIME type: 'video/mp4'. Allowed types are image/png and image/jpeg.
+400 | - | Invalid image: data:application/pdf;base64,JVBERi0xLjQK
+400 | - | messages.0.content.1.image.source.bytes: The PDF given is not valid.
+400 | - | Unsupported MIME type text/csv. Supported: image/png
 400 | - | Your input image may contain content that our safety system does not allow.
 400 | - | messages.1.content.0.video.source.media_type: unsupported media type
 400 | - | thinking.block_binding.prefix_mismatch_behavior: Extra inputs are not permitted
@@ -335,6 +341,14 @@ def test_an_echo_of_the_request_is_not_read(typed, said, kind, padding):
         (400, 'Invalid JSON payload received. Unknown name "foo": Cannot find field.', False),
         (400, "Invalid JSON schema for response_format", False),
         (400, "Invalid JSON in tool call arguments", False),
+        (400, "failed to read request body", True),
+        (400, "Error reading the request body: connection reset", True),
+        (500, "could not buffer the incoming request", True),
+        (400, "The body could not be read in full", True),
+        (400, "request size did not match content length", True),
+        (400, "The request body must be valid JSON", True),
+        (500, "failed to read response body", False),
+        (400, "Could not parse the JSON body: unknown variant `image_url`", False),
         (400, "model is required", False),
         (500, "invalid JSON", False),
     ],
@@ -342,6 +356,39 @@ def test_an_echo_of_the_request_is_not_read(typed, said, kind, padding):
 def test_a_body_called_broken(status, message, garbled):
     assert is_garbled(status, {"error": {"message": message}}) is garbled
     assert classify_error(status, message) is None
+
+
+TOPICS = """
+surrogate | 400 | The body is not valid JSON: no low surrogate in string: line 1 column 9120
+surrogate | 500 | 'utf-8' codec can't encode character '\\udc97' in position 4: surrogates not allowed
+surrogate | 400 | Failed to parse the body as JSON: lone leading surrogate in hex escape
+surrogate | 400 | Failed to parse the body as JSON: unexpected end of hex escape at column 80
+surrogate | 500 | invalid string: surrogate U+DC00..U+DFFF must follow U+D800..U+DBFF
+role_order | 400 | Unexpected role 'user' after role 'tool'
+role_order | 400 | messages: roles must alternate between "user" and "assistant"
+role_order | 400 | After any system messages, user and assistant roles should be alternating.
+role_order | 500 | At line 4 in source: ...{{- raise_exception('Conversation ro... ^ Jinja Exception: Conversation roles must alternate
+role_order | 400 | Error rendering the jinja template: "Roles must alternate user/assistant".
+role_order | 400 | messages.4: a system message must be followed by an assistant message
+role_order | 500 | The system message must be at the beginning.
+role_order | 400 | The first message must have the "user" role
+role_order | 400 | A conversation must end with a user message
+role_order | 400 | This model does not take successive user or assistant messages
+role_order | 400 | Make sure that a function call turn comes right after a user turn
+- | 400 | The model `surrogate-7b` does not exist
+- | 400 | Unknown role 'robot'
+- | 400 | An assistant message with 'tool_calls' must be followed by a tool message for each 'tool_call_id'
+- | 404 | This model is retired. Choose an alternative.
+- | 403 | The user cannot assume this role
+- | 429 | The user must wait before sending more
+"""  # noqa: E501
+
+
+@pytest.mark.parametrize("line", TOPICS.strip().splitlines())
+def test_the_topic_of_an_error(line):
+    expected, status, message = line.split(" | ")
+    for topic in ("garbled", "surrogate", "role_order"):
+        assert mentions(topic, int(status), {"error": {"message": message}}) is (topic == expected)
 
 
 class Broken(Mapping):

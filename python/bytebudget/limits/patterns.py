@@ -22,6 +22,11 @@ def named(name: str) -> re.Pattern[str]:
     return pattern(table()[name])
 
 
+def first_rule(name: str, status: int | None, text: str) -> Mapping[str, Any] | None:
+    """The first of the named rules that applies."""
+    return next((rule for rule in table()[name] if applies(rule, status, text)), None)
+
+
 def applies(rule: Mapping[str, Any], status: int | None, text: str) -> bool:
     return (
         status in rule.get("status", [status])

@@ -1,12 +1,12 @@
-"""What a provider's error says about a request's size. The patterns are in refusals.toml."""
+"""What a provider's error says about a request's size and form, by the rules of refusals.toml."""
 
 import re
 from dataclasses import dataclass
 from typing import Literal
 
 from bytebudget.limits.figures import minute_limit, stated_limit, without
-from bytebudget.limits.patterns import applies, table
-from bytebudget.limits.wording import Body, words
+from bytebudget.limits.patterns import applies, first_rule, named, table
+from bytebudget.limits.wording import Body, complaint, words
 
 RefusalKind = Literal[
     "body_too_large",
@@ -19,6 +19,7 @@ RefusalKind = Literal[
     "thinking_mismatch",
 ]
 Unit = Literal["bytes", "tokens", "pixels", "patches", "images", "pages", "documents"]
+Topic = Literal["garbled", "surrogate", "role_order"]
 
 _LONGEST_EDGE = 2**16
 _PATCH = 32 * 32
@@ -52,8 +53,10 @@ def classify_error(status: int | None, body: Body) -> Refusal | None:
     if applies(table()["per_minute"], status, text) and (stated := minute_limit(text)):
         tokens, exact = stated
         return Refusal("context_overflow", tokens if exact else None, "tokens", tokens)
-    rule = next((rule for rule in table()["rules"] if applies(rule, status, text)), None)
+    rule = first_rule("rules", status, text)
     if rule is None or "kind" not in rule:
+        return None
+    if rule["kind"] == "bad_image" and named("other_media").search(complaint(text)):
         return None
     unit = rule.get("unit")
     many = unit == "pixels" and bool(re.search(r"(many|multi\w*)[ -]image|than \d+ images", text))
@@ -69,6 +72,11 @@ def classify_error(status: int | None, body: Body) -> Refusal | None:
     return Refusal(rule["kind"], limit, unit, figure, many, where, rule.get("local", False))
 
 
+def mentions(topic: Topic, status: int | None, body: Body) -> bool:
+    """Whether an error is about the topic. refusals.toml says what each one covers."""
+    return first_rule(topic, status, words(body)[0]) is not None
+
+
 def is_garbled(status: int | None, body: Body) -> bool:
-    """Whether the server calls the body broken JSON, as it does when a gateway has cut it short."""
-    return applies(table()["garbled"], status, words(body)[0])
+    """Whether the body arrived broken, as it does when a gateway has cut it short."""
+    return mentions("garbled", status, body)
