@@ -243,11 +243,10 @@ def gist(refusal):
     return refusal and (refusal.kind, refusal.limit, refusal.unit, refusal.figure)
 
 
-@pytest.mark.parametrize(("status", "message", "expected"), list(cases()))
-def test_a_wording_means_the_same_in_any_envelope(status, message, expected):
+def envelopes(status, message):
     error = {"error": {"message": message, "type": "invalid_request_error", "code": status}}
     relayed = {"message": "Provider returned error", "metadata": {"raw": json.dumps(error)}}
-    for body in (
+    return (
         message,
         message.encode(),
         error,
@@ -258,7 +257,12 @@ def test_a_wording_means_the_same_in_any_envelope(status, message, expected):
         {"Error": {"Code": "ValidationException", "Message": message}},
         f"Error code: {status} - {error}",
         f"event: error\ndata: {json.dumps(error, ensure_ascii=False)}\n\n",
-    ):
+    )
+
+
+@pytest.mark.parametrize(("status", "message", "expected"), list(cases()))
+def test_a_wording_means_the_same_in_any_envelope(status, message, expected):
+    for body in envelopes(status, message):
         assert gist(classify_error(status, body)) == expected, body
 
 

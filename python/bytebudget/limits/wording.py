@@ -23,6 +23,7 @@ _FIELD_END = "\x1e"
 _QUOTED = r"""(?xs) (?: (?<!\w)["']?(?P<key>\w{1,40})["']?\s{0,3}[:=]\s{0,3} )?
     (?<!\w)(?P<mark>["']) (?P<text>(?: \\. | (?!(?P=mark)(?!\w)). )*+) (?P=mark)?"""
 _DATA_URL = r"data:(?:image/[\w+.-]{0,60}|(?P<type>[\w/+.-]{1,99}));base64,[\w+/=.-]*"
+_CAMEL_CASE = r"(?<=[a-z]{2})(?=[A-Z][a-z])|(?<=[A-Z]{2})(?=[A-Z](?!s\b)[a-z])"  # "PDFs" is a word
 _PATH = r"\b(?:messages|input|contents)(?:\.?\[\d{1,9}\]|\.\d{1,9})(?:\.?\[\d{1,9}\]|\.\w{1,40})*"
 
 
@@ -50,7 +51,7 @@ def normalised(text: str) -> str:
     """Text in the form that the patterns expect."""
     text = named("link").sub(_link_word, text)
     text = re.sub(_PATH, lambda path: re.sub(r"[.\[\]]+", " ", path[0]), text)
-    text = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])|(?<=[A-Z]{2})(?=[A-Z][a-z])", " ", text).lower()
+    text = re.sub(_CAMEL_CASE, " ", text).lower()
     text = named("noise").sub(" ", text.replace("\u2019", "'"))
     return " ".join(re.sub(r"[_`\"]|(?<![a-z])'|'(?![a-z])", " ", text).split())
 
@@ -117,7 +118,7 @@ def _prose(text: str, depth: int) -> str:
         if _is_spoken(key) and depth < _DEPTH and not in_a_sentence:
             unescaped = re.sub(r"\\(.)", lambda m: " " if m[1] in "nrt" else m[1], quoted)
             return _FIELD_END + _prose(unescaped, depth + 3) + _FIELD_END
-        return f"{key} {'' if ' ' in quoted else quoted} "
+        return f"{key and key + ':'} {'' if ' ' in quoted else quoted} "
 
     text = named("template_source").sub(" ", text)
     text = re.sub(r"; (?=(charset|codecs|rate)=)", ";", text)  # a quoted MIME type is one word
