@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from bytebudget import Refusal, classify_error
+from bytebudget.limits.media_faults import media_fault
 from bytebudget.limits.refusals import is_garbled, mentions
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -408,6 +409,7 @@ def test_odd_bodies():
         assert classify_error(400, body) is None
         assert classify_error(413, body).kind == "body_too_large"
         assert not is_garbled(400, body)
+        assert media_fault(400, body) is None
 
 
 def check_shape(refusal):
