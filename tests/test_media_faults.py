@@ -42,11 +42,18 @@ invalid
 400 | image | - | messages.2.content.0.image.source.base64.data: Field required
 500 | image | - | cannot identify image file
 400 | image | - | 图片包含敏感内容
+400 | image | - | This model does not support images larger than 2048 pixels
+400 | image | - | Base64 images are not supported
+400 | image | - | height and width must be larger than 28
+400 | document | - | The uploaded file is not a PDF
+400 | audio | - | Audio may be at most 30 seconds long
+500 | image | - | messages[2]'s second image is sensitive
 400 | all | application/octet-stream | Unsupported MIME type: application/octet-stream
 400 | all | - | The file type you uploaded is not supported. Please try again with a pdf
 400 | all | - | One of the attachments is corrupt
 400 | all | - | The request has an empty mimeType parameter in fileData.
 400 | all | - | A tool message's content must be a string
+400 | all | - | No variant of untagged enum ToolMessageContent matches
 
 unsupported
 400 | image | - | Failed to deserialize the JSON body: messages[4]: unknown variant `image_url`, expected `text`
@@ -71,12 +78,21 @@ unsupported
 400 | all | - | messages[3]: invalid type: sequence, expected a string
 400 | all | - | messages[2]: data did not match any variant of untagged enum RequestContent
 400 | all | - | Only text content is supported
+400 | image | - | This model doesn't support the image field in user messages.
+400 | image | - | Image input requires a vision model
+404 | audio | - | No endpoints found that support input audio
+400 | all | - | Unknown item type in the content
+400 | all | - | messages.0.content.1.type: Input should be 'text'
+400 | document audio video | - | Content parts are expected to be text or image_url
+500 | image | - | Unsupported content part type: "image_url"; messages = [{"role": "user"}]
 
 unreachable
 400 | image | - | Timeout while downloading the image
 400 | image | - | Error while downloading https://example.com/a.png?sig=1.
 400 | image | - | Failed to download the image: it is over the size limit
 400 | image | - | The image URL has expired
+400 | image | - | The image URL returned HTTP 404
+400 | image | - | Could not load the image from its URL: 403 Forbidden
 400 | image | - | Image URLs are not supported; send base64
 400 | video | - | The video at this link is not accessible
 400 | all | - | Timeout while downloading https://example.com/a
@@ -94,6 +110,7 @@ too_many
 400 | video | 10 | Too many videos: 12 were sent, and the maximum is 10
 400 | all | 20 | The number of files exceeds the limit of 20
 400 | all | - | too many attachments
+400 | video | 1 | The request contains 3 videos, but the limit is 1
 400 | image | 1 | Multiple images are not supported
 
 -
@@ -128,6 +145,10 @@ too_many
 400 | - | - | The request has 14 images and 35000 tokens, which exceeds the context window
 400 | - | - | Invalid JSON: unexpected end of file
 500 | - | - | failed to open the model file
+400 | - | - | Tool 'read_file' was not found
+400 | - | - | Invalid arguments for view_image
+400 | - | - | Invalid base64 in the thought signature
+500 | - | - | Traceback: File "server.py", line 3, in run ValueError: invalid literal
 500 | - | - |
 """  # noqa: E501
 

@@ -144,6 +144,8 @@ context_overflow tokens
 429 | 20000 | This request needs 31,000 tokens, but your plan allows 20,000 tokens per minute
 429 | 6000 | A prompt of 9000 tokens exceeds the per-minute token quota (6000)
 429 | 6000 | TPM limit=6000 requested=9000
+429 | 8000 | Request has 9000 tokens, but the TPM limit for this deployment is 8000
+429 | 8000 | token rate limit exceeded: 9000 > 8000 tokens per minute
 429 | 6000 | 9000 tokens requested, against 6000 tokens/min
 429 | ~30000 | Your request (41000 tokens) is larger than the 30k TPM of this deployment
 400 | 32768 | Cannot keep the first 90210 tokens when context overflows: the model was loaded with a context length of only 32768 tokens
@@ -153,6 +155,7 @@ context_overflow tokens
 400 | 8192 | The prompt has 9000 tokens but context size is only 8192, so it does not fit
 400 | - | The prompt is 1200 tokens over the limit
 400 | 8192 | prompt tokens plus max_tokens must not exceed the context window of 8192
+400 | - | There are more tokens in the request than the max tokens: over the limit
 --- | - | context_length_exceeded
 400 | - | 输入长度超过模型上下文限制
 
@@ -167,6 +170,7 @@ thinking_mismatch -
 429 | - | Rate limit reached on tokens per min (TPM): Limit 10000, Used 8000, Requested 3000.
 429 | - | Rate limit reached on tokens per min (TPM): Limit 6000, Requested 6000.
 429 | - | Rate limit reached on tokens per min. Limit: 10000 / min. Current: 12000 / min.
+429 | - | Current usage of 9000 tokens exceeds the limit of 8000 tokens per minute
 429 | - | Tokens per minute: requested 900, remaining quota 200, limit 6000
 429 | - | You sent 9000 tokens in the last minute; the limit is 6000 tokens per minute
 429 | - | This call would pass your rate limit of 30,000 input tokens per minute.

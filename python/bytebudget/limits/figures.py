@@ -25,6 +25,7 @@ def stated_limit(text: str, unit: str) -> Figure | None:
 
 def minute_limit(text: str) -> Figure | None:
     """The limit on tokens per minute, if the text shows that this request alone is over it."""
+    text, _ = without("used", text)
     text, requested = without("request_sizes", text)
     for source in table()["minute_limits"]:
         if stated := _figures(source, text, "tokens"):

@@ -21,7 +21,7 @@ _DEPTH = 12
 _FIELD_END = "\x1e"
 
 _QUOTED = r"""(?xs) (?: (?<!\w)["']?(?P<key>\w{1,40})["']?\s{0,3}[:=]\s{0,3} )?
-    (?<!\w)(?P<mark>["']) (?P<text>(?: \\. | (?!(?P=mark)(?!\w)). )*+) (?P=mark)?"""
+    (?<![\w\])])(?P<mark>["']) (?P<text>(?: \\. | (?!(?P=mark)(?!\w)). )*+) (?P=mark)?"""
 _DATA_URL = r"data:(?:image/[\w+.-]{0,60}|(?P<type>[\w/+.-]{1,99}));base64,[\w+/=.-]*"
 _CAMEL_CASE = r"(?<=[a-z]{2})(?=[A-Z][a-z])|(?<=[A-Z]{2})(?=[A-Z](?!s\b)[a-z])"  # "PDFs" is a word
 _PATH = r"\b(?:messages|input|contents)(?:\.?\[\d{1,9}\]|\.\d{1,9})(?:\.?\[\d{1,9}\]|\.\w{1,40})*"
