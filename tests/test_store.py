@@ -92,17 +92,42 @@ def test_each_thread_reads_its_own_last_write(any_store):
     assert store.scan(T) == dict.fromkeys(keys, b"199")
 
 
-def test_use_keeps_a_checkpoint_alive_but_not_a_limit(any_store, retain):
+def test_renewing_keeps_a_key_alive_and_reading_does_not(any_store, retain):
     retain(C, seconds=1)
     retain(L, seconds=1)
     store = any_store()
-    store.add(C + b"idle", b"1")
+    store.add(C + b"read", b"1")
     store.add(C + b"used", b"2")
     store.put(L + b"read", b"3")
-    until(lambda: store.get([C + b"used", L + b"read"]) == {C + b"used": b"2"})
+    keys = [C + b"read", C + b"used", L + b"read"]
+    until(lambda: store.renew(C + b"used") or store.get(keys) == {C + b"used": b"2"})
+    store.renew(C + b"read")  # too late
+    store.renew(C + b"absent")
     assert store.scan(C) == {C + b"used": b"2"}
     assert store.scan(L) == {}
-    assert store.add(C + b"idle", b"again") == b"again"
+    assert store.add(C + b"read", b"again") == b"again"
+
+
+def test_a_copy_expires_with_the_checkpoint_that_it_was_read_from(shared_spec, retain):
+    ours = open_store(shared_spec)
+    retain(C, seconds=1)
+    reopen(shared_spec).add(C + b"read", b"1")
+    reopen(shared_spec).add(C + b"raced", b"2")
+    assert ours.get([C + b"read"])
+    assert ours.add(C + b"raced", b"late") == b"2"
+    until(lambda: not ours.get([C + b"read", C + b"raced"]))
+
+
+def test_peek_gives_what_this_process_wrote_or_read(shared_spec, monkeypatch):
+    ours, keys = open_store(shared_spec), [C + b"read", C + b"unread", T + b"written"]
+    for key in keys[:2]:
+        reopen(shared_spec).add(key, b"theirs")
+    ours.get([C + b"read"])
+    ours.put(T + b"written", b"ours")
+    assert ours.flush()
+    monkeypatch.setattr(ours, "_backend", None)
+    assert ours.peek(keys) == {C + b"read": b"theirs", T + b"written": b"ours"}
+    assert not ours.degraded
 
 
 def test_kinds_are_bounded_apart(any_store, retain):
@@ -118,7 +143,8 @@ def test_kinds_are_bounded_apart(any_store, retain):
     assert store.scan(T).keys() == {T + b"%d" % n for n in range(80, 100)}
     assert store.get([T + b"0"]) == {}
 
-    store.get([C + b"a"])
+    store.renew(C + b"a")
+    store.get([C + b"b"])
     store.flush()
     store.add(C + b"d", b"d")
     store.flush()
@@ -178,4 +204,6 @@ def test_a_limit_that_another_worker_deletes_is_gone_at_once(shared_spec):
     assert ours.get([L + b"k"])
     theirs.delete(L + b"k")
     assert theirs.flush()
-    assert ours.get([L + b"k"]) == {}
+    ours.renew(L + b"k")
+    assert ours.flush()
+    assert ours.get([L + b"k"]) == ours.peek([L + b"k"]) == {}

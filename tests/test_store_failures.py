@@ -10,12 +10,14 @@ import time
 from contextlib import closing, contextmanager
 
 import pytest
-from bytebudget import SettingsError, StoreError
+from bytebudget import Guard, SettingsError, StoreError
 from bytebudget.store import Kind, Store, front, open_store
 from bytebudget.store.memory import Memory
 
+from tests.provider import Provider
 from tests.stores import reopen, until
 from tests.test_store import DAY, Note
+from tests.wires import CHAT
 
 C, T, L = Kind.CHECKPOINT, Kind.TRACE, Kind.LIMIT
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or file modes")
@@ -265,6 +267,63 @@ def test_a_redis_that_is_down_at_the_start(redis_server):
         assert store.get([C]) == {}
         assert store.degraded
     until(lambda: not store.degraded)
+
+
+def empty(spec):
+    """Makes a store lose everything, as a Redis does that restarts."""
+    other = reopen(spec)
+    for key in [key for kind in (C, T, L) for key in other.scan(kind)]:
+        other.delete(key)
+    assert other.flush()
+
+
+def test_what_a_backend_loses_still_serves_and_is_written_back_when_renewed(shared_spec):
+    ours, theirs = open_store(shared_spec), reopen(shared_spec)
+    kept = {C + b"used": b"1", C + b"idle": b"2", C + b"raced": b"3", T + b"trace": b"4"}
+    for key, value in kept.items():
+        ours.add(key, value)
+    ours.add(L + b"limit", b"5")
+    empty(shared_spec)
+    assert ours.get([*kept, L + b"limit"]) == kept
+
+    theirs.add(C + b"raced", b"theirs")
+    ours.renew(C + b"used")
+    ours.renew(C + b"raced")
+    assert ours.get([C + b"raced"]) == {C + b"raced": b"theirs"}
+    until(lambda: theirs.get([*kept]) == {C + b"used": b"1", C + b"raced": b"theirs"})
+
+
+@pytest.mark.servers
+def test_a_redis_that_restarts_empty_costs_no_summary(redis_server):
+    provider, request = Provider(), CHAT.request(CHAT.agent(30, text=2000))
+    with Guard(store=redis_server.url, limit="50KB") as guard:
+        guard.send(request, provider)
+        guard.flush()
+        summaries = len(provider.summaries)
+        with dead(redis_server):
+            pass
+        for _ in range(3):
+            guard.send(request, provider)
+            guard.flush()
+    assert len(provider.summaries) == summaries > 0
+    assert len({got.body for got in provider.calls}) == 1
+
+
+@posix
+@pytest.mark.servers
+def test_renewing_does_not_wait_and_outlasts_an_outage(redis_server):
+    store = open_store(redis_server.url + "&socket_timeout=20")
+    store.add(C, b"summary")
+    with redis_server.hung():
+        start = time.monotonic()
+        store.renew(C)
+        store.renew(C)
+        assert time.monotonic() - start < 10
+    with dead(redis_server):
+        store.renew(C)
+        assert not store.flush()
+    assert store.flush()
+    assert reopen(redis_server.url).get([C]) == {C: b"summary"}
 
 
 @posix

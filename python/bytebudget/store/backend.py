@@ -20,11 +20,15 @@ class Kind:
     """The first byte of every key."""
 
     CHECKPOINT: Final = b"c"
-    """A summary. Reading it keeps it alive."""
+    """A summary. It never changes, and lives on for as long as it is renewed."""
     TRACE: Final = b"t"
     """What one call leaves for the next."""
     LIMIT: Final = b"l"
     """A limit learned from a refusal."""
+
+
+NEVER_DELETED = (Kind.CHECKPOINT, Kind.TRACE)
+"""A backend that lacks one of these has lost it, so a process's own copy still holds."""
 
 
 class Retention(NamedTuple):
@@ -56,8 +60,8 @@ class Changes(NamedTuple):
     added: Mapping[bytes, bytes]
     """Written only where the key is free."""
     deleted: Sequence[bytes]
-    used: Sequence[bytes]
-    """Keys whose lifetime starts again."""
+    renewed: Sequence[bytes]
+    """Keys whose lifetime starts again, unless it is over."""
 
 
 class Period(NamedTuple):
@@ -82,6 +86,9 @@ class Backend(Protocol):
     """For messages: never holds a password."""
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]: ...
+
+    def expiry(self, key: bytes) -> float:
+        """When `key` expires, in seconds since the epoch. It is past if there is no such key."""
 
     def add(self, key: bytes, value: bytes) -> bytes: ...
 

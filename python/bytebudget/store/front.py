@@ -1,7 +1,9 @@
 """What all stores share: writing behind, outliving an outage, fork and exit.
 
 - Every write lands in the local copy first. The backlog holds only keys.
-- A backend that answers is the truth, except for the keys in the backlog.
+- A backend that answers is the truth, except for the keys in the backlog and for the checkpoints
+  and traces that it has lost.
+- Only writing and `renew` start a checkpoint's lifetime. A copy expires with its original.
 - After a failure only the writer thread tries the backend, so no call waits on it twice.
 - Locks are taken in this order: ledger, writing, state, then the backend's own.
 """
@@ -18,7 +20,7 @@ from time import monotonic, sleep, time
 from typing import Literal, TypeVar
 
 from bytebudget.events import log
-from bytebudget.store.backend import Backend, Batch, Changes, Kind, StoreError
+from bytebudget.store.backend import NEVER_DELETED, Backend, Batch, Changes, Kind, StoreError
 from bytebudget.store.ledger import DROPPED, Entry, Row, batch_of, periods_between
 from bytebudget.store.memory import Memory
 
@@ -61,7 +63,7 @@ class Store:
     def _start_afresh(self) -> None:
         self._backlog: dict[bytes, _Change] = {}
         self._in_flight: dict[bytes, _Change] = {}
-        self._used: set[bytes] = set()
+        self._renewed: set[bytes] = set()
         self._entries.clear()
         self._dropped = 0
         self._batch: Batch | None = None
@@ -78,13 +80,17 @@ class Store:
     # Keys
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-        """The values of those `keys` that have one, in one round trip."""
+        """The values of those `keys` that have one. Reading renews nothing.
+
+        It takes one round trip, and one more for each checkpoint that is new to this process.
+        """
         if not self.blocking or self.degraded:
             return self._local.get(keys)
         # Asked before the read too: the writer may be done by the time that returns.
         ours = self._unwritten(keys)
         try:
             found = self._backend.get(keys)
+            new = self._to_copy(found)
         except Exception as error:
             self._fail(error)
             return self._local.get(keys)
@@ -94,15 +100,28 @@ class Store:
             for key in ours:
                 found.pop(key, None)
             for key in copies.keys() - found.keys() - ours:
-                self._local.delete(key)
-            for key, value in found.items():
-                if copies.get(key) != value:
-                    self._local.put(key, value)
-                if key[:1] == Kind.CHECKPOINT:
-                    self._used.add(key)
-        if self._used:
+                if key[:1] not in NEVER_DELETED:
+                    self._local.delete(key)
+                    del copies[key]
+            for key in new.keys() - ours:
+                self._local.put(key, found[key], new[key])
+        return copies | found
+
+    def peek(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        """As `get`, but only what this process has written or read. It does no I/O."""
+        return self._local.get(keys)
+
+    def renew(self, key: bytes) -> None:
+        """Start the lifetime of `key` again, without waiting for the backend.
+
+        A backend that has lost a checkpoint or a trace gets this process's copy.
+        """
+        self._local.renew(key)
+        if self.blocking:
+            with self._state_lock:
+                if len(self._renewed) < _BACKLOG:
+                    self._renewed.add(key)
             self._wake()
-        return found | {key: copies[key] for key in ours if key in copies}
 
     def add(self, key: bytes, value: bytes) -> bytes:
         """Store `value` unless `key` has one, and return the value that it then has."""
@@ -111,15 +130,13 @@ class Store:
                 if self._unwritten([key]):
                     self._write_keys()
                 winner = self._backend.add(key, value)
+                new = self._to_copy({key: winner})
             except Exception as error:
                 self._fail(error)
             else:
                 with self._state_lock:
-                    if not self._unwritten([key]):
-                        self._local.put(key, winner)
-                    if key[:1] == Kind.CHECKPOINT:
-                        self._used.add(key)
-                self._wake()
+                    if new and not self._unwritten([key]):
+                        self._local.put(key, winner, new[key])
                 return winner
         with self._state_lock:
             winner = self._local.add(key, value)
@@ -148,6 +165,18 @@ class Store:
         """Everything of one kind."""
         return self._read(self._write_keys, lambda: self._backend.scan(kind))
 
+    def _to_copy(self, found: dict[bytes, bytes]) -> dict[bytes, float | None]:
+        """The keys whose value the local copy lacks, each checkpoint with its expiry.
+
+        A trace's is not worth a round trip: most calls find a new one, and it lasts only a day.
+        """
+        copies = self._local.get(list(found))
+        return {
+            key: self._backend.expiry(key) if key[:1] == Kind.CHECKPOINT else None
+            for key, value in found.items()
+            if copies.get(key) != value
+        }
+
     def _unwritten(self, keys: Sequence[bytes]) -> set[bytes]:
         with self._state_lock:
             if not (self._backlog or self._in_flight):
@@ -163,24 +192,25 @@ class Store:
     def _write_keys(self) -> None:
         with self._writing_lock:
             with self._state_lock:
-                work, used = self._backlog, self._used
-                if not (work or used):
+                work, renewed = self._backlog, self._renewed
+                if not (work or renewed):
                     return
-                self._in_flight, self._backlog, self._used = work, {}, set()
-                values = self._local.get(list(work))
+                self._in_flight, self._backlog, self._renewed = work, {}, set()
+                writes = {key: "add" for key in renewed if key[:1] in NEVER_DELETED} | work
+                values = self._local.get(list(writes))
             try:
                 self._backend.write(
                     Changes(
-                        put={k: values[k] for k in work if k in values and work[k] == "put"},
-                        added={k: values[k] for k in work if k in values and work[k] == "add"},
+                        put={k: values[k] for k in writes if k in values and writes[k] == "put"},
+                        added={k: values[k] for k in writes if k in values and writes[k] == "add"},
                         deleted=[key for key in work if work[key] == "delete"],
-                        used=list(used - work.keys()),
+                        renewed=list(renewed),
                     )
                 )
             except BaseException:
                 with self._state_lock:
                     self._backlog = work | self._backlog
-                    self._used |= used
+                    self._renewed |= renewed
                 raise
             finally:
                 with self._state_lock:

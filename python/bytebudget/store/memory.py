@@ -1,4 +1,4 @@
-"""The default backend. It is also the local copy that serves while another one is down."""
+"""The default backend. It is also each process's local copy of another one."""
 
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -12,14 +12,13 @@ from bytebudget.store.backend import (
     TOTALS_SECONDS,
     Batch,
     Changes,
-    Kind,
     Period,
     Retention,
 )
 
 
 class _Shelf:
-    """The keys of one kind, in the order in which they expire."""
+    """The keys of one kind, in the order in which they were written or renewed."""
 
     __slots__ = ("entries", "expiry", "seconds", "space")
 
@@ -36,7 +35,6 @@ class Memory:
         # One dict for all kinds, so that a miss is one lookup and takes no lock.
         self._values: dict[bytes, bytes] = {}
         self._shelves = {kind[0]: _Shelf(retention) for kind, retention in LOCAL.items()}
-        self._checkpoints = self._shelves[Kind.CHECKPOINT[0]]
         self._rows: deque[bytes] = deque(maxlen=RECENT_ROWS)
         self._totals: defaultdict[Period, Counter[str]] = defaultdict(Counter)
 
@@ -47,21 +45,27 @@ class Memory:
             now = time()
             with self._lock:
                 for key in hits:
-                    shelf = self._shelves[key[0]]
-                    if shelf.expiry.get(key, 0) > now:
+                    if self._shelves[key[0]].expiry.get(key, 0) > now:
                         found[key] = values[key]
-                        if shelf is self._checkpoints:
-                            shelf.expiry[key] = now + shelf.seconds
-                            shelf.expiry.move_to_end(key)
         return found
 
-    def put(self, key: bytes, value: bytes) -> None:
+    def expiry(self, key: bytes) -> float:
+        return self._shelves[key[0]].expiry.get(key, 0)
+
+    def renew(self, key: bytes) -> None:
+        shelf, now = self._shelves[key[0]], time()
+        with self._lock:
+            if shelf.expiry.get(key, 0) > now:
+                shelf.expiry[key] = now + shelf.seconds
+                shelf.expiry.move_to_end(key)
+
+    def put(self, key: bytes, value: bytes, expires: float | None = None) -> None:
         shelf = self._shelves[key[0]]
         with self._lock:
             if key in self._values:
                 self.delete(key)
             self._values[key] = value
-            shelf.expiry[key] = time() + shelf.seconds
+            shelf.expiry[key] = time() + shelf.seconds if expires is None else expires
             shelf.space -= len(value)
             # The newest stays whatever its size: losing it would only have it made again.
             while len(shelf.expiry) > (1 if shelf.space < 0 else shelf.entries):
@@ -87,7 +91,8 @@ class Memory:
             self.add(key, value)
         for key in changes.deleted:
             self.delete(key)
-        self.get(changes.used)
+        for key in changes.renewed:
+            self.renew(key)
 
     def scan(self, kind: bytes) -> dict[bytes, bytes]:
         now = time()

@@ -79,6 +79,11 @@ class Redis:
             values = client.mget([_ENTRY + key for key in keys]) if keys else ()
         return {key: value for key, value in zip(keys, values, strict=True) if value is not None}
 
+    def expiry(self, key: bytes) -> float:
+        with self._use() as client:
+            milliseconds: int = client.pttl(_ENTRY + key)  # negative if there is no such key
+        return time() + milliseconds / 1000
+
     def add(self, key: bytes, value: bytes) -> bytes:
         with self._use() as client, client.pipeline() as pipe:
             pipe.set(_ENTRY + key, value, px=_milliseconds(key), nx=True).get(_ENTRY + key)
@@ -91,9 +96,9 @@ class Redis:
                 pipe.set(_ENTRY + key, value, px=_milliseconds(key), nx=key in changes.added)
             for key in changes.deleted:
                 pipe.delete(_ENTRY + key).zrem(_INDEX + key[:1], key)
-            for key in changes.used:
+            for key in changes.renewed:
                 pipe.pexpire(_ENTRY + key, _milliseconds(key))
-            self._index_and_run(pipe, [*changes.put, *changes.added, *changes.used])
+            self._index_and_run(pipe, [*changes.put, *changes.added, *changes.renewed])
 
     def _index_and_run(self, pipe: Any, keys: Sequence[bytes]) -> list[Any]:
         now = time()

@@ -166,11 +166,17 @@ class SQLite:
                 found.update(db.execute(query, (*some, time())))
         return found
 
+    def expiry(self, key: bytes) -> float:
+        with self._reader.use() as db:
+            row = db.execute("SELECT expires FROM entries WHERE key = ?", (key,)).fetchone()
+        return row[0] if row else 0
+
     def add(self, key: bytes, value: bytes) -> bytes:
         with self._transaction() as db:
             db.execute(_ADD, (*self._entry(key, value), time()))
             query = "SELECT value FROM entries WHERE key = ?"
             winner: bytes = db.execute(query, (key,)).fetchone()[0]
+            self._prune(db, time())
             return winner
 
     def write(self, changes: Changes) -> None:
@@ -180,8 +186,8 @@ class SQLite:
             db.executemany(_ADD, [(*self._entry(*item), now) for item in changes.added.items()])
             db.executemany("DELETE FROM entries WHERE key = ?", zip(changes.deleted))
             db.executemany(
-                "UPDATE entries SET expires = ? WHERE key = ?",
-                [(now + SHARED[key[:1]].seconds, key) for key in changes.used],
+                "UPDATE entries SET expires = ? WHERE key = ? AND expires > ?",
+                [(now + SHARED[key[:1]].seconds, key, now) for key in changes.renewed],
             )
             self._prune(db, now)
 
