@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sqlite3
 import stat
 import subprocess
@@ -23,11 +24,11 @@ C, T, L = Kind.CHECKPOINT, Kind.TRACE, Kind.LIMIT
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or file modes")
 
 
-def worker(spec, code):
+def worker(spec, code, launcher=()):
     """Starts a process that has `store` open."""
     start = "import os, sys, time\nfrom bytebudget.store import open_store\n"
     return subprocess.Popen(
-        [sys.executable, "-c", f"{start}store = open_store(sys.argv[1])\n{code}", spec],
+        [*launcher, sys.executable, "-c", f"{start}store = open_store(sys.argv[1])\n{code}", spec],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -190,6 +191,123 @@ for n in range(10**9):
         assert reopen(path).get(keys) == dict.fromkeys(keys, b"y" * 50_000)
         with closing(sqlite3.connect(path)) as db:
             assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+DISK = """
+import logging, resource, sqlite3, subprocess
+from contextlib import closing, suppress
+from bytebudget import Guard, SettingsError
+logging.basicConfig(format="%(levelname)s %(message)s")
+path = os.path.join(folder, "store.db")
+def run(*command):
+    subprocess.run(command, check=True)
+def elsewhere(code):
+    run(sys.executable, "-c", f"from bytebudget.store import open_store as o; o({path!r}).{code}")
+def cap(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+def fill():
+    with suppress(OSError), open(folder + "/fill", "wb", 0) as file:
+        while True:
+            file.write(bytes(4096))
+def use_inodes():
+    fill()
+    with suppress(OSError):
+        for n in range(100):
+            open(f"{folder}/fill{n}", "w").close()
+def clear():
+    for name in os.listdir(folder):
+        if name.startswith("fill"):
+            os.remove(f"{folder}/{name}")
+"""
+UNCAP = "cap(resource.getrlimit(resource.RLIMIT_FSIZE)[1])"
+DISK_FAULTS = {
+    "no file may grow": ("cap(0)", UNCAP),
+    "a write stops half way": ("cap(6000)", UNCAP),
+    "full": ("fill()", "clear()"),
+    "full, and out of inodes": ("use_inodes()", "clear()"),
+    "read-only": tuple(f"run('mount', '-o', 'remount,{mode}', folder)" for mode in ("ro", "rw")),
+}
+
+
+@pytest.fixture(params=DISK_FAULTS)
+def on_a_bad_disk(request, tmp_path):
+    """Runs code in a process whose `folder` fails from `fail()` until `heal()`."""
+    pytest.importorskip("resource")
+    fail, heal = DISK_FAULTS[request.param]
+    (folder := tmp_path / "disk").mkdir()
+    launcher = []
+    if heal != UNCAP:  # a small file system that only that process sees
+        mount = 'mount -t tmpfs -o size=1m,nr_inodes=20 none "$0" && exec "$@"'
+        launcher = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(folder)]
+        if not shutil.which("unshare") or subprocess.run([*launcher, "true"]).returncode:
+            pytest.skip("cannot mount a file system")
+    start = f"folder = {str(folder)!r}{DISK}def fail(): {fail}\ndef heal(): {heal}\n"
+    return lambda code: output(worker(str(tmp_path / "other.db"), start + code, launcher))
+
+
+@pytest.mark.parametrize("last_worker", ["none", "closed", "killed"])
+def test_a_worker_starts_on_a_bad_disk_and_uses_it_once_it_can(on_a_bad_disk, last_worker):
+    exists = last_worker != "none"
+    end = "; import os; os._exit(0)" if last_worker == "killed" else ""  # leaves -wal and -shm
+    printed = on_a_bad_disk(f"""
+if {exists}:
+    elsewhere("add(b'cold', b'old'){end}")
+fail()
+request = {{"model": "m", "messages": [{{"role": "user", "content": "Hi."}}]}}
+assert Guard(store=path).send(request, lambda sent: sent) is request
+store = open_store(path)
+assert store.add(b"cnew", b"new") == b"new"
+assert store.get([b"cnew"]) and not store.flush()
+heal()
+deadline = time.monotonic() + 30
+while store.degraded:
+    assert time.monotonic() < deadline
+    time.sleep(0.01)
+assert bool(store.get([b"cold"])) == {exists}
+elsewhere("get([b'cnew'])[b'cnew']")
+""")
+    (line,) = printed.splitlines()
+    assert line.startswith("WARNING The store")
+
+
+def test_a_bad_disk_hides_no_bad_setting(on_a_bad_disk):
+    printed = on_a_bad_disk("""
+elsewhere("flush()")
+for name, statement in {"store.db": "PRAGMA user_version = 99", "x": "CREATE TABLE t (x)"}.items():
+    with closing(sqlite3.connect(f"{folder}/{name}")) as db:
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute(statement)
+with open(folder + "/text", "w") as file:
+    file.write("my notes " * 100)
+fail()
+for name in ("store.db", "x", "text", "no/store.db"):
+    try:
+        Guard(store=f"{folder}/{name}")
+    except SettingsError as error:
+        print(error)
+""")
+    causes = ("version 99", "another program", "not a database", "does not exist")
+    assert all(why in line for why, line in zip(causes, printed.splitlines(), strict=True))
+
+
+@posix
+@pytest.mark.parametrize("name", ["store.db", "new.db"])
+def test_a_missing_permission_is_a_bad_setting(tmp_path, name):
+    code = f"""
+from tempfile import TemporaryDirectory
+from bytebudget import SettingsError
+from bytebudget.store.sqlite import SQLite
+if os.getuid() == 0:  # root needs no permission
+    os.setuid(65534)
+with TemporaryDirectory() as folder:
+    SQLite(folder + "/store.db")
+    os.chmod(folder, 0o500)
+    try:
+        open_store(folder + "/{name}")
+    except SettingsError as error:
+        print(error)
+"""
+    assert "cannot use" in output(worker(str(tmp_path / "other.db"), code))
 
 
 @contextmanager

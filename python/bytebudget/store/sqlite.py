@@ -8,7 +8,9 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from errno import EACCES, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR, EPERM
+from pathlib import Path
 from time import monotonic, sleep, time
 
 from bytebudget.errors import SettingsError
@@ -54,8 +56,32 @@ _COUNT = """INSERT INTO totals VALUES (?, ?, ?, ?)
     ON CONFLICT (start, length, name) DO UPDATE SET total = total + excluded.total"""
 
 
-def _is_busy(error: Exception) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _is_bad_setting(error: Exception, path: str) -> bool:
+    """Whether the path is at fault. Any other error may pass, as a full or failing disk does."""
+    if isinstance(error, OSError):
+        return error.errno in (EACCES, EPERM, ENOENT, ENOTDIR, ELOOP, ENAMETOOLONG)
+    if _code(error) in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
+        # SQLite has the same codes for a missing permission and for a read-only disk.
+        real = os.path.realpath(path)
+        allowed = all(os.access(p, os.R_OK | os.W_OK) for p in (real, os.path.dirname(real)))
+        return not (allowed or (hasattr(os, "statvfs") and os.statvfs(real).f_flag & os.ST_RDONLY))
+    return isinstance(error, StoreError) or _code(error) == sqlite3.SQLITE_NOTADB
+
+
+def _check(path: str) -> None:
+    """Raises if the file is not ours, even on a disk with no room for SQLite's other files."""
+    try:
+        _connect(path).close()
+    except sqlite3.OperationalError as error:
+        if _is_bad_setting(error, path):
+            raise
+        uri = f"{Path(path).absolute().as_uri()}?immutable=1"
+        with closing(sqlite3.connect(uri, uri=True)) as db:
+            _is_new(db)
 
 
 def _is_new(db: sqlite3.Connection) -> bool:
@@ -105,7 +131,7 @@ def _start_wal(db: sqlite3.Connection) -> None:
             db.execute("PRAGMA journal_mode = WAL")
             return
         except sqlite3.OperationalError as error:
-            if not _is_busy(error) or monotonic() > deadline:
+            if _code(error) != sqlite3.SQLITE_BUSY or monotonic() > deadline:
                 raise
             sleep(0.005)
 
@@ -145,16 +171,22 @@ class SQLite:
         self._unpruned = dict.fromkeys(SHARED, 0.0)
         self._next_prune = 0.0
         try:
-            _connect(path).close()
+            _check(path)
         except (StoreError, sqlite3.Error, OSError) as error:
-            if not _is_busy(error):
+            if _is_bad_setting(error, path):
                 raise SettingsError(f"store: cannot use {path}: {error}", "store") from error
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._writer.use() as db, db:
-            db.execute("BEGIN IMMEDIATE")
-            yield db
+        try:
+            with self._writer.use() as db, db:
+                db.execute("BEGIN IMMEDIATE")
+                yield db
+        except StoreError:
+            # A reader that was opened on a read-only disk keeps the whole process from writing.
+            with self._reader.lock:
+                self._reader.close()
+            raise
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         found: dict[bytes, bytes] = {}
