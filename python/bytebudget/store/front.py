@@ -321,8 +321,10 @@ class Store:
                 return
             self._writer = writer
         atexit.register(self._finish)
-        if util := sys.modules.get("multiprocessing.util"):  # its children skip atexit
-            util.Finalize(None, self._finish, exitpriority=0)
+        if "multiprocessing.util" in sys.modules:  # its children skip atexit
+            from multiprocessing.util import Finalize  # waits, if a thread is still importing it
+
+            Finalize(None, self._finish, exitpriority=0)
 
     def _run(self) -> None:
         while True:
