@@ -4,7 +4,9 @@ import json
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
+import msgspec
 import pytest
 from bytebudget import SettingsError, StoreError, usage_report
 from bytebudget.cache import usage as ledger
@@ -173,6 +175,28 @@ def test_only_counts_are_stored(tmp_path):
     assert single.events == (Event("compact", "payload", "", bytes_before=9, bytes_after=2),)
     assert single.prefix == "appended"
     assert not any(b"secret" in path.read_bytes() for path in tmp_path.iterdir())
+
+
+def test_what_a_newer_release_wrote_is_skipped(shared_spec, capsys):
+    store, known = open_store(shared_spec), Event("compact", "payload", "")
+    row = call(chat(5), events=(known,)).row()
+    fields = msgspec.msgpack.decode(row.data)
+    (event,) = fields["events"]
+    events = [event | {"kind": "teleport"}, event | {"colour": "red"}, event | {"count": [1]}]
+    newer = [
+        fields | {"carbon": 3},
+        fields | {"carbon": 3, "events": events},
+        fields | {"bytes": {"sent": 1}},
+        {"kind": "no call at all"},
+    ]
+    counts = {**row.counts, "carbon:house-model": 3, "carbon": 3, "by_tool:click": 1}
+    for data in (*map(msgspec.msgpack.encode, newer), b"\xc1"):
+        store.note(SimpleNamespace(row=lambda data=data: row._replace(data=data, counts=counts)))
+    result = usage_report(shared_spec)
+    assert [(single.read_tokens, single.events) for single in result.calls] == [(5, (known,))] * 2
+    assert [(line.model, line.calls) for line in result.last_7_days] == [("house-model", 5)]
+    command(store=shared_spec)
+    assert "5 calls" in capsys.readouterr().out
 
 
 def test_a_full_queue_is_reported():

@@ -3,16 +3,19 @@
 import os
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from bytebudget.errors import SettingsError
 from bytebudget.events import Event
-from bytebudget.store import Row, Store, StoreError, open_store
+from bytebudget.store import Row, Store, open_store
 from bytebudget.store.backend import DAY, RECENT_ROWS
 from bytebudget.store.ledger import DROPPED
+
+T = TypeVar("T")
 
 _NANO = 10**9
 """Totals are integers, so money is summed in billionths of a dollar."""
@@ -166,7 +169,7 @@ def usage_report(
     """What the guards that share `store` have recorded, with the last `calls` single calls.
 
     A window starts at the first full hour inside it. Raises `SettingsError` if there is no such
-    store, and `StoreError` if it cannot be read.
+    store, and `StoreError` if it cannot be read. What only a newer release can read is skipped.
     """
     if not isinstance(calls, int) or calls < 0:
         raise SettingsError(f"calls: give a whole number from 0 up, not {calls!r}", "calls")
@@ -176,12 +179,8 @@ def usage_report(
     week, month = (store.totals(now - days * DAY, now) for days in (7, 30))
     week.pop(DROPPED, 0)
     dropped = month.pop(DROPPED, 0)
-    try:
-        decode = msgspec.msgpack.Decoder(CallUsage).decode
-        recent = [decode(row) for row in store.recent(min(calls, RECENT_ROWS))]
-    except msgspec.DecodeError as error:
-        raise StoreError(f"The store holds a usage row that cannot be read: {error}") from error
-    recent.sort(key=lambda call: -call.time)
+    rows = map(_read_row, store.recent(min(calls, RECENT_ROWS)))
+    recent = sorted(filter(None, rows), key=lambda call: -call.time)
     return UsageReport(
         last_7_days=_by_model(week),
         last_30_days=_by_model(month),
@@ -190,12 +189,31 @@ def usage_report(
     )
 
 
+def _read_row(row: bytes) -> CallUsage | None:
+    """Without the fields and events that this release does not know."""
+    if call := _decode(row, CallUsage):
+        return call
+    with suppress(msgspec.DecodeError, KeyError):
+        fields = msgspec.msgpack.decode(row, type=dict[str, msgspec.Raw])
+        events = msgspec.msgpack.decode(fields["events"], type=list[msgspec.Raw])
+        known = [event for event in events if _decode(event, Event)]
+        return _decode(msgspec.msgpack.encode({**fields, "events": known}), CallUsage)
+    return None
+
+
+def _decode(data: bytes | msgspec.Raw, kind: type[T]) -> T | None:
+    try:
+        return msgspec.msgpack.decode(data, type=kind)
+    except msgspec.DecodeError:
+        return None
+
+
 def _by_model(totals: Counter[str]) -> tuple[ModelUsage, ...]:
     models: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for key, count in totals.items():
         name, _, model = key.partition(":")
         models[model][name] = count
-    lines = (_model_usage(model, counts) for model, counts in models.items())
+    lines = (_model_usage(model, counts) for model, counts in models.items() if counts["calls"])
     return tuple(sorted(lines, key=lambda line: (-line.calls, line.model)))
 
 
