@@ -98,6 +98,11 @@ def test_every_way_of_counting_gives_the_same_figures(format, usage):
         ("openai-chat", chat() | {"prompt_cache_hit_tokens": 640}, 640),
         ("openai-chat", chat() | {"prompt_cache_hit_tokens": 0}, 0),
         ("openai-chat", chat() | {"cached_tokens": 64}, 64),
+        ("openai-chat", chat() | {"num_cached_tokens": 128}, 128),
+        ("openai-chat", chat() | {"num_cached_tokens": 0}, 0),
+        ("openai-chat", chat(192) | {"num_cached_tokens": 0}, 192),
+        ("openai-chat", chat() | {"prompt_token_details": {"cached_tokens": 256}}, 256),
+        ("another", chat(5), None),
         ("anthropic", {"input_tokens": 5, "cache_read_input_tokens": None}, None),
         ("anthropic", CLAUDE | {"output_tokens": None}, 700),
         ("gemini", {"promptTokenCount": 1000, "cachedContentTokenCount": 600}, 600),
@@ -154,12 +159,92 @@ def test_windows_do_not_mix(any_store):
         ("", "", None, False),
         ("gpt-4o", "api.deepseek.com", None, False),
         ("deepseek-chat", "gateway.test", "llama-cpp", False),
+        ("gpt-4o", "gateway.test", "cloudflare", True),
+        ("anthropic/house-model", "", None, False),
+        ("ollama/deepseek-chat", "", None, False),
+        ("hosted_vllm/openai/gpt-5", "", None, False),
+        ("groq/gpt-5", "", None, False),
+        ("openai/" * 100, "", None, False),
     ],
 )
 def test_a_cost_only_where_the_price_is_known(model, host, provider, priced):
     (line,) = report(call(chat(0), model=model, host=host, provider=provider)).last_7_days
     assert line.cost > 0 if priced else line.cost is None
     assert line.calls_with_cache_data == 1
+
+
+def cost(usage, model, **fields):
+    return report(call(usage, model=model, **fields)).calls[0].cost
+
+
+BEDROCK = "bedrock-runtime.us-east-1.amazonaws.com"
+
+
+@pytest.mark.parametrize(
+    ("prefix", "model", "host"),
+    [
+        ("anthropic/", "claude-opus-5", "api.anthropic.com"),
+        ("litellm_proxy/Anthropic/", "claude-opus-5", "api.anthropic.com"),
+        ("openai/", "claude-opus-5", "api.anthropic.com"),
+        ("openai/responses/", "gpt-5", "api.openai.com"),
+        ("openrouter/", "openai/gpt-5", "openrouter.ai"),
+        ("groq/", "openai/gpt-oss-120b", "api.groq.com"),
+        ("bedrock/", "us.anthropic.claude-sonnet-4-5-20250929-v1:0", BEDROCK),
+        ("bedrock/converse/", "global.anthropic.claude-opus-5", BEDROCK),
+        ("vertex_ai/", "gemini-2.5-flash", "aiplatform.googleapis.com"),
+        ("azure_ai/", "gpt-5", "a.openai.azure.com"),
+        ("mistral/", "mistral-medium-latest", "api.mistral.ai"),
+    ],
+)
+def test_a_prefix_names_the_seller(prefix, model, host):
+    direct = cost(chat(500), model, host=host)
+    assert direct > 0
+    assert cost(chat(500), prefix + model) == cost(chat(500), prefix + model, host=host) == direct
+
+
+def test_mistral_s_cached_tokens_cost_less():
+    fields = {"model": "mistral-medium-latest", "host": "api.mistral.ai"}
+    assert cost(chat() | {"num_cached_tokens": 640}, **fields) < cost(chat(), **fields)
+
+
+def run(kind, size=1000, **more):
+    return CLAUDE | {"type": kind, "input_tokens": size - 900, **more}
+
+
+@pytest.mark.parametrize(
+    "iterations",
+    [
+        [run("compaction", 50_000), run("message")],
+        [run("message"), run("advisor_message", model="claude-opus-5"), run("message")],
+        [run("message", output_tokens=3), run("fallback_message", model="claude-haiku-4-5")],
+        [run("message", 150_000)] * 3,  # together they would be priced as a long prompt
+        [run("message"), run("of a kind to come")],
+    ],
+    ids=["compaction", "advisor", "fallback", "tool loop", "unknown"],
+)
+def test_each_iteration_is_counted_and_priced_as_a_call_of_its_own(iterations):
+    model = "claude-sonnet-4-5"
+    usage = CLAUDE | {"iterations": iterations, "server_tool_use": {"web_search_requests": 2}}
+    (whole,) = report(call(usage, format="anthropic", model=model)).calls
+    calls = (call(each, format="anthropic", model=each.get("model", model)) for each in iterations)
+    parts = report(*calls).calls
+    assert whole.cost == pytest.approx(sum(part.cost for part in parts) + 0.02)
+    for name in ("input_tokens", "output_tokens", "read_tokens", "written_tokens"):
+        assert getattr(whole, name) == sum(getattr(part, name) for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("iterations", "tokens", "priced"),
+    [
+        ([run("compaction", 5000)], 6000, True),
+        ([run("message"), run("advisor_message", model="house-model")], 2000, False),
+        *((odd, 1000, True) for odd in (None, [], 3, [3], [{"type": "message"}])),
+    ],
+)
+def test_iterations_that_do_not_tell_all(iterations, tokens, priced):
+    usage = CLAUDE | {"iterations": iterations}
+    (single,) = report(call(usage, format="anthropic", model="claude-opus-5")).calls
+    assert (single.input_tokens, single.cost is not None) == (tokens, priced)
 
 
 def test_summary_calls_have_their_own_cost():

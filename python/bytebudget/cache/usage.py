@@ -111,13 +111,7 @@ class Call(msgspec.Struct, kw_only=True, gc=False):
         if len(_models) < _MODELS:
             _models.add(model)
         group = model if model in _models else _OTHER
-        tokens: dict[str, int] = {}
-        prices = None
-        if isinstance(self.usage, dict):
-            from bytebudget.cache.prices import price, read_tokens
-
-            tokens = read_tokens(self.usage, self.format, host, self.provider)
-            prices = price(tokens, group, host, self.provider, self.time) if tokens else None
+        tokens, prices = self._read_usage(host, group)
 
         counts = {"calls": 1, "summary_calls": int(self.summary)}
         read, written, uncached = tokens.get("cache_read_tokens"), None, None
@@ -152,6 +146,22 @@ class Call(msgspec.Struct, kw_only=True, gc=False):
         )
         named = {f"{name}:{group}": count for name, count in counts.items() if count}
         return Row(self.time, named, msgspec.msgpack.encode(call))
+
+    def _read_usage(self, host: str, model: str) -> tuple[Counter[str], list[float] | None]:
+        """The tokens, and the dollars with and without a cache if every part has a price."""
+        tokens: Counter[str] = Counter()
+        if not isinstance(self.usage, dict):
+            return tokens, None
+        from bytebudget.cache.prices import price, read_iterations
+
+        prices = []
+        for counts, own in read_iterations(self.usage, self.format, host, self.provider):
+            tokens.update(counts)
+            prices.append(price(counts, _name(own or model), host, self.provider, self.time))
+        known = list(filter(None, prices))
+        if not known or len(known) < len(prices):
+            return tokens, None
+        return tokens, [sum(dollars) for dollars in zip(*known, strict=True)]
 
 
 def _name(name: str) -> str:
