@@ -7,8 +7,9 @@ from bytebudget.guard.options import Options
 from bytebudget.limits.presets import preset_settings, presets
 from bytebudget.limits.settings import Settings
 
+from tests.pictures import pdf
 from tests.provider import Provider
-from tests.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, images_in
+from tests.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, images_in, png
 
 HELLO = CHAT.request([CHAT.user("Hello.")])
 FILE = """# Our gateways
@@ -168,6 +169,11 @@ def test_a_row_that_is_switched_off_passes_requests_through(file):
     ("wire", "url", "limit", "images"),
     [
         (CHAT, "https://my.openai.azure.com/openai/deployments/d/chat/completions", None, 20),
+        (CHAT, "https://my.cognitiveservices.azure.com/openai/v1/chat/completions", None, 20),
+        (ANTHROPIC, "https://bedrock-mantle.us-east-1.api.aws/v1/messages", 39_000_000, 51),
+        (RESPONSES, "https://bedrock-mantle.us-east-1.api.aws/v1/responses", 34_000_000, 51),
+        (ANTHROPIC, "https://aiplatform.us.rep.googleapis.com/v1", 30_000_000, 51),
+        (ANTHROPIC, "https://aiplatform.eu.rep.googleapis.com/v1", 30_000_000, 51),
         (ANTHROPIC, "https://api.anthropic.com/v1/messages", 128_000_000, 51),
         (
             ANTHROPIC,
@@ -178,13 +184,13 @@ def test_a_row_that_is_switched_off_passes_requests_through(file):
         (
             BEDROCK,
             "https://bedrock-runtime.us-east-1.amazonaws.com/model/m/converse",
-            25_000_000,
-            20,
+            None,
+            51,
         ),
         (
             GEMINI,
             "https://generativelanguage.googleapis.com/v1beta/models/m:generateContent",
-            20_000_000,
+            100_000_000,
             51,
         ),
     ],
@@ -193,6 +199,44 @@ def test_presets_go_by_host_and_route(wire, url, limit, images):
     fitted = Guard().fit(wire.request(wire.agent(51, 300)), url=url)
     assert fitted.limit == limit
     assert images - 12 < len(images_in(fitted.request)) <= images
+
+
+CONVERSE = "https://bedrock-runtime.us-east-1.amazonaws.com/model/anthropic.claude-opus-5/converse"
+GEMINI_API = "generativelanguage.googleapis.com"
+VERTEX = "aiplatform.googleapis.com"
+
+
+def one_image(size):
+    return lambda wire: [wire.image(png(size))]
+
+
+def one_pdf(size):
+    return lambda wire: [wire.pdf(pdf(1).ljust(size, b"\n"))]
+
+
+@pytest.mark.parametrize(
+    ("wire", "url", "media"),
+    [
+        (BEDROCK, CONVERSE, one_pdf(5_000_000)),
+        (BEDROCK, CONVERSE, lambda wire: [wire.image(png(50_000, n)) for n in range(29)]),
+        (BEDROCK, CONVERSE, one_image(3_932_160)),
+        (GEMINI, GEMINI_API, lambda wire: [wire.image(bytes(16_000_000), "video/mp4")]),
+        (GEMINI, GEMINI_API, one_pdf(50_000_000)),
+        (GEMINI, VERTEX, one_image(7 * 2**20)),
+        (ANTHROPIC, VERTEX, one_image(3_932_160)),
+        (ANTHROPIC, "api.anthropic.com", one_image(7_864_320)),
+        (CHAT, "api.deepseek.com", one_image(32 * 2**20)),
+        (CHAT, "api.mistral.ai", one_image(20_000_000)),
+        (CHAT, "api.x.ai", one_image(20 * 2**20)),
+        (CHAT, "api.z.ai", one_image(5_000_000)),
+    ],
+)
+def test_what_a_provider_takes_goes_out_untouched(wire, url, media):
+    request = wire.request([wire.user("What is this?", *media(wire))])
+    request |= {"modelId": "us.anthropic.claude-opus-5"} if wire is BEDROCK else {}
+    fitted = Guard().fit(request, url=url)
+    assert (fitted.request is request, list(fitted.actions)) == (True, [])
+    assert wire is not BEDROCK or fitted.limit == 20_000_000
 
 
 @pytest.mark.parametrize("name", presets())
