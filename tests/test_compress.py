@@ -96,7 +96,7 @@ def test_the_ladder_has_six_steps_and_then_warns(monkeypatch, caplog):
 
 def test_a_result_is_never_larger_than_an_acceptable_input():
     file = save(quadrants())
-    result = compress_image(file, threshold=200, target=100)
+    result = compress_image(file, threshold="200B", target="100B")
     assert result.data == file
     assert result.warning
 

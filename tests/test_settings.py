@@ -55,6 +55,12 @@ def limit_at(guard, url, model="other"):
         ("64kb", 64_000),
         ("1_000 B", 1000),
         (16e6, 16_000_000),
+        ("10m", 10 * 2**20),
+        ("512k", 512 * 2**10),
+        ("1G", 2**30),
+        ("1.5 M", 3 * 2**19),
+        ("10B", 10),
+        (1000, 1000),
     ],
 )
 def test_sizes(given, size):
@@ -64,7 +70,13 @@ def test_sizes(given, size):
 @pytest.mark.parametrize(
     ("options", "key", "words"),
     [
-        ({"limit": "16M"}, "limit", "unit must be"),
+        ({"limit": "16 megs"}, "limit", "unit must be"),
+        ({"limit": 10}, "limit", 'needs a unit, as in "10MiB"'),
+        ({"limit": " 10 "}, "limit", 'needs a unit, as in "10MiB"'),
+        ({"limit": 4.5}, "limit", 'needs a unit, as in "4.5MiB"'),
+        ({"max_image_bytes": 5}, "max_image_bytes", "needs a unit"),
+        ({"trigger_bytes": 999}, "trigger_bytes", "needs a unit"),
+        ({"image_target": 500}, "image_target", "needs a unit"),
         ({"limit": "1,5 MB"}, "limit", "expected a size"),
         ({"limit": "4.5"}, "limit", "needs a unit"),
         ({"limit": 0}, "limit", ">= 1"),
@@ -86,6 +98,12 @@ def test_bad_settings_fail_at_construction_and_name_the_key(options, key, words)
         Guard(**options)
     assert raised.value.key == key
     assert key in str(raised.value) or key == "config"
+
+
+def test_sizes_that_are_small_on_purpose():
+    for reserve in (0, "0", 100):
+        guard = Guard(trigger_bytes=0, reserve=reserve, placeholder_bytes=100)
+        assert guard.fit(HELLO).request is HELLO
 
 
 def test_the_first_that_applies(file):
@@ -128,6 +146,7 @@ def test_a_file_as_people_save_it(file, saved):
             r"\[providers.a\] unknown setting 'max_imgs'; did you mean 'max_images'",
         ),
         ("limit = 16MiB", "line 1"),
+        ("limit = 16", 'needs a unit, as in "16MiB"'),
         ("[providers.a.models.gpt-4.1]\nlimit = 3", "in quotes"),
         ("providers = 3", "must hold tables"),
         ("[provider.a]\nlimit = 3", "did you mean 'providers'"),

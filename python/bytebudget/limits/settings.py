@@ -102,19 +102,25 @@ SIZES = frozenset(
 )
 """The settings that count bytes, and so may be written with a unit."""
 
+_SMALL_SIZES = ("reserve", "placeholder_bytes")
+"""The only ones for which a few hundred bytes make sense."""
+
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 _UNITS |= {"kib": KiB, "mib": MiB, "gib": 2**30}
+_UNITS |= {"k": KiB, "m": MiB, "g": 2**30}  # as nginx spells them
 _SIZE = re.compile(r"(\d[\d_]{0,20}(?:\.\d{1,20})?)\s*([a-z]*)")
 
 
 def parse_size(text: str) -> int:
-    """The bytes in a size such as "16MiB", "10.5 mb" or "4096"."""
+    """The bytes in a size such as "16MiB", "10.5 mb", "10m" or "4096"."""
     match = _SIZE.fullmatch(text.strip().lower())
     if not match:
         raise ValueError('expected a size such as "16MiB" or "4.5MB"')
     number, unit = match.groups()
     if unit not in _UNITS:
-        raise ValueError("the unit must be B, KB, MB, GB (powers of 10), KiB, MiB or GiB (of 2)")
+        raise ValueError(
+            "the unit must be B, KB, MB, GB (powers of 10), KiB, MiB, GiB, k, m or g (of 2)"
+        )
     if _UNITS[unit] == 1 and "." in number:
         raise ValueError('a size with decimals needs a unit, as in "4.5MB"')
     return int(Decimal(number) * _UNITS[unit])
@@ -149,8 +155,8 @@ def unknown(what: str, name: str, known: Mapping[str, object]) -> str:
 
 
 def _convert(key: str, value: object) -> object:
-    if isinstance(value, str) and key in SIZES:
-        value = parse_size(value)
+    if key in SIZES:
+        value = _size(key, value)
     elif isinstance(value, str) and key != "summary_model":
         value = value.strip().lower()
     elif key == "redact" and isinstance(value, list | tuple):
@@ -158,6 +164,19 @@ def _convert(key: str, value: object) -> object:
     if get_origin(_TYPES[key]) is Literal and value not in get_args(_TYPES[key]):
         raise ValueError(f"expected one of {', '.join(get_args(_TYPES[key]))}")
     return msgspec.convert(value, _TYPES[key], strict=False)
+
+
+def _size(key: str, given: object) -> object:
+    size = parse_size(given) if isinstance(given, str) else given
+    has_unit = isinstance(given, str) and given.rstrip()[-1].isalpha()
+    if has_unit or key in _SMALL_SIZES or isinstance(size, bool):
+        return size
+    # Whoever writes limit=10 means megabytes, and would lose nearly all of every request.
+    if isinstance(size, int | float) and 0 < size < 1000:
+        raise ValueError(
+            f'a size below 1000 needs a unit, as in "{size:g}MiB" (or "{size:.0f}B" for bytes)'
+        )
+    return size
 
 
 def _pattern(given: str | re.Pattern[str]) -> str:
