@@ -13,13 +13,15 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from bytebudget import Guard
 from bytebudget.images import fetch, remote
 from bytebudget.images.header import file_bytes
 from bytebudget.images.memo import Memo
 from bytebudget.images.remote import download, fresh
 from bytebudget.limits.settings import Settings
 
-from tests.pictures import noise, quadrants, raw_png, save, uri
+from tests.pictures import b64, noise, quadrants, raw_png, save, uri
+from tests.wires import CHAT, images_in
 
 PNG = save(quadrants())
 BOTH_NAMES = ("127.0.0.1", "localhost")
@@ -108,6 +110,94 @@ def test_after_an_hour_it_is_revalidated(server, wait, validator, condition):
     other = save(quadrants(8, 8))
     server.answer = lambda handler: handler.reply(other)
     assert download(server.url, ALLOWED) == uri(other)
+
+
+def test_scopes_share_nothing(server):
+    assert download(server.url, ALLOWED, b"hers") == uri(PNG)
+    assert not fresh(server.url, ALLOWED, b"his")
+    server.answer = lambda handler: handler.reply(status=403)
+    assert download(server.url, ALLOWED, b"his") is None
+    assert fresh(server.url, ALLOWED, b"hers")
+    assert download(server.url, ALLOWED, b"hers") == uri(PNG)
+    assert len(server.seen) == 2
+
+
+@pytest.mark.parametrize(
+    "rule", ["no-store", "private", "max-age=600, Private", "private, no-store"]
+)
+def test_what_may_not_be_stored_is_not(server, rule):
+    guard = Guard(inline_urls=True, allow_hosts=["127.0.0.1"])
+    request = CHAT.request([CHAT.user("Look.", CHAT.remote(server.url))])
+    for file in (PNG, save(quadrants(8, 8))):
+        server.answer = lambda h, file=file: h.reply(file, Cache_Control=rule, ETag="v1")
+        assert images_in(guard.fit(request).request) == [b64(file)]
+    server.answer = lambda handler: handler.reply(status=500)
+    assert guard.fit(request).request is request
+    assert not any("If-None-Match" in handler.headers for handler in server.seen)
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Cache_Control": "no-cache, max-age=600"}, 0),
+        ({"Cache_Control": "max-age=0"}, 0),
+        ({"Cache_Control": "max-age=soon"}, 0),
+        ({"Cache_Control": 'public, Max-Age="60"'}, 60),
+        ({"Cache_Control": "max-age=600, s-maxage=60"}, 60),
+        ({"Cache_Control": "max-age=600", "Age": "540"}, 60),
+        ({"Cache_Control": "max-age=60", "Expires": "0"}, 60),
+        ({"Cache_Control": "max-age=" + "9" * 5000}, 3600),
+        ({"Cache_Control": "public"}, 3600),
+        ({"Expires": "0"}, 0),
+        ({"Expires": "Thu, 01 Jan 2015 00:00:00 GMT"}, 0),
+        ({"Expires": "Fri, 01 Jan 2100 00:00:00 GMT"}, 3600),
+    ],
+    ids=range(12),
+)
+def test_the_server_can_shorten_the_hour(server, wait, headers, seconds):
+    server.answer = lambda handler: handler.reply(PNG, ETag="v1", **headers)
+    for _ in range(2):  # a bare 304 leaves the lifetime as it was
+        assert download(server.url, ALLOWED) == uri(PNG)
+        wait(max(seconds - 1, 0))
+        assert fresh(server.url, ALLOWED) == bool(seconds)
+        wait(2)
+        assert not fresh(server.url, ALLOWED)
+        server.answer = lambda handler: handler.reply(status=304)
+    assert server.seen[1].headers["If-None-Match"] == "v1"
+
+
+def test_a_redirect_that_may_not_be_stored_is_followed_again(server):
+    server.answer = lambda handler: (
+        handler.reply(PNG, Cache_Control="max-age=600")
+        if handler.path == "/image"
+        else handler.reply(b"", 302, Location="/image", Cache_Control="no-store")
+    )
+    assert download(server.url, ALLOWED) == uri(PNG)
+    assert not fresh(server.url, ALLOWED)
+
+
+def test_downloads_that_cannot_be_shared_do_not_queue(server):
+    others = threading.Barrier(3, timeout=10)
+
+    def answer(handler):
+        if handler is server.seen[0]:
+            threading.Event().wait(1)
+        else:
+            others.wait()
+        handler.reply(PNG, Cache_Control="no-store")
+
+    server.answer = answer
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: download(server.url, ALLOWED), range(4))) == {uri(PNG)}
+
+
+@pytest.mark.parametrize("rule", ["no-cache", "max-age=60, must-revalidate"])
+def test_on_an_error_nothing_serves_that_had_to_be_revalidated(server, wait, rule):
+    server.answer = lambda handler: handler.reply(PNG, Cache_Control=rule, ETag="v1")
+    assert download(server.url, ALLOWED)
+    wait(61)
+    server.answer = lambda handler: handler.reply(status=403)
+    assert download(server.url, ALLOWED) is None
 
 
 def test_on_an_error_the_old_value_serves(server, wait):

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from functools import cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from math import inf
 from ssl import SSLContext
 from threading import Thread, Timer
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 import httpx2
@@ -41,11 +43,27 @@ class Refused(Exception):
 
 
 @dataclass(frozen=True, slots=True)
+class Caching:
+    """What a server allows a shared cache (RFC 9111), as ours is: a scope may hold many people."""
+
+    storable: bool = True
+    seconds: float = inf
+    """For how long the file serves without asking again."""
+    stale: bool = True
+    """Whether it may serve after that, while the server fails."""
+
+    def __and__(self, other: "Caching") -> "Caching":
+        seconds = min(self.seconds, other.seconds)
+        return Caching(self.storable and other.storable, seconds, self.stale and other.stale)
+
+
+@dataclass(frozen=True, slots=True)
 class Fetched:
     file: bytes | None
     """None if it has not changed."""
     conditions: Mapping[str, str]
     """The headers that ask whether it has changed since."""
+    caching: Caching
 
 
 def is_public(address: str) -> bool:
@@ -59,16 +77,20 @@ def is_public(address: str) -> bool:
     return ip.is_global and not ip.is_multicast and not any(ip in net for net in _NEVER_PUBLIC)
 
 
-def fetch(url: str, allow_hosts: tuple[str, ...], conditions: Mapping[str, str]) -> Fetched:
+def fetch(url: str, allow_hosts: tuple[str, ...], last: Fetched | None) -> Fetched:
     """Raises Refused, or one of the errors of httpx2 or of the resolver."""
     deadline, hop = monotonic() + MAX_SECONDS, httpx2.URL(url)
+    conditions = last.conditions if last else {}
+    caching = Caching()
     for _ in range(MAX_REDIRECTS + 1):
         with _get(hop, allow_hosts, conditions, deadline) as response:
+            stated = _caching(response.headers)
+            caching &= stated or Caching()  # the strictest hop decides
             if response.has_redirect_location:
                 hop = hop.join(response.headers["Location"])
                 continue
-            if response.status_code == 304 and conditions:
-                return Fetched(None, conditions)
+            if response.status_code == 304 and last and conditions:
+                return Fetched(None, conditions, caching if stated else caching & last.caching)
             if response.status_code != 200:
                 raise Refused(f"the server answered {response.status_code}")
             file = bytearray()
@@ -79,8 +101,38 @@ def fetch(url: str, allow_hosts: tuple[str, ...], conditions: Mapping[str, str])
             _left(deadline)  # A body that was cut off for time can look complete.
             headers = response.headers
             asks = {ask: headers[name] for name, ask in _VALIDATORS.items() if name in headers}
-            return Fetched(bytes(file), asks)
+            return Fetched(bytes(file), asks, caching)
     raise Refused(f"it redirects more than {MAX_REDIRECTS} times")
+
+
+def _caching(headers: httpx2.Headers) -> Caching | None:
+    """None if the response says nothing about it. A lifetime that cannot be read is none."""
+    if "Cache-Control" not in headers and "Expires" not in headers:
+        return None
+    items = (item.lower().partition("=") for item in headers.get_list("Cache-Control", True))
+    said = {name.strip(): value.strip(' "') for name, _, value in items}
+    seconds = inf
+    if "no-cache" in said:
+        seconds = 0
+    elif (lifetime := said.get("s-maxage", said.get("max-age"))) is not None:
+        seconds = _number(lifetime)
+    elif "Expires" in headers:
+        seconds = _date(headers["Expires"]) - (_date(headers.get("Date", "")) or time())
+    return Caching(
+        storable=said.keys().isdisjoint({"no-store", "private"}),
+        seconds=seconds - _number(headers.get("Age", "")),
+        stale=said.keys().isdisjoint({"no-cache", "must-revalidate", "proxy-revalidate"}),
+    )
+
+
+def _number(text: str) -> float:
+    return min(float(text), 2**31) if text.isdecimal() else 0
+
+
+def _date(text: str) -> float:
+    with suppress(ValueError, OverflowError):
+        return mktime_tz(parts) if (parts := parsedate_tz(text)) else 0
+    return 0
 
 
 @contextmanager

@@ -22,10 +22,12 @@ class Memo(Generic[T]):
         capacity: int,
         weigh: Callable[[T], int] = lambda _: 0,
         usable: Callable[[T], bool] = lambda _: True,
+        storable: Callable[[T], bool] = lambda _: True,
     ) -> None:
         self._capacity = capacity
         self._weigh = weigh
         self._usable = usable
+        self._storable = storable
         self._values: OrderedDict[Hashable, T] = OrderedDict()
         self._weight = 0
         self._new_locks()
@@ -45,20 +47,28 @@ class Memo(Generic[T]):
             if self._ready(key):
                 return self._values[key]
             job = self._jobs.setdefault(key, Lock())
+            first = not job.locked()
         with job:
-            with self._lock:
-                if self._ready(key):
-                    return self._values[key]
-                old = self._values.get(key)
-            value = make(old)
-            with self._lock:
-                self._drop(key)
-                if (weight := _OVERHEAD + self._weigh(value)) <= self._capacity:
-                    self._values[key] = value
-                    self._weight += weight
-                while self._weight > self._capacity:
-                    self._drop(next(iter(self._values)))
-            return value
+            if first:
+                return self._make(key, make)
+        # If that job left nothing usable, those who waited for it do not queue again.
+        return self._make(key, make)
+
+    def _make(self, key: Hashable, make: Callable[[T | None], T]) -> T:
+        with self._lock:
+            if self._ready(key):
+                return self._values[key]
+            old = self._values.get(key)
+        value = make(old)
+        weight = _OVERHEAD + self._weigh(value)
+        with self._lock:
+            self._drop(key)
+            if self._storable(value) and weight <= self._capacity:
+                self._values[key] = value
+                self._weight += weight
+            while self._weight > self._capacity:
+                self._drop(next(iter(self._values)))
+        return value
 
     def _ready(self, key: Hashable) -> bool:
         if key not in self._values:

@@ -1,9 +1,10 @@
 """Remote images as data URIs: downloaded, compressed and cached."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from time import monotonic
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from bytebudget.events import log
@@ -11,6 +12,9 @@ from bytebudget.images.compress import Rules, compress_under
 from bytebudget.images.memo import Memo
 from bytebudget.images.source import open_source
 from bytebudget.limits.settings import Settings
+
+if TYPE_CHECKING:
+    from bytebudget.images.fetch import Fetched
 
 _FRESH_SECONDS = 3600
 _RETRY_SECONDS = 60
@@ -22,30 +26,43 @@ class _Entry:
     url: str
     expires: float = 0
     uri: str | None = None
-    conditions: Mapping[str, str] = field(default_factory=dict)
+    fetched: "Fetched | None" = None
+    """Without its file."""
 
     def weight(self) -> int:
-        return len(self.url) + len(self.uri or "") + sum(map(len, self.conditions.values()))
+        conditions = self.fetched.conditions.values() if self.fetched else ()
+        return len(self.url) + len(self.uri or "") + sum(map(len, conditions))
+
+    def usable(self) -> bool:
+        return monotonic() < self.expires
+
+    def storable(self) -> bool:
+        return self.fetched is None or self.fetched.caching.storable
 
 
-_cache = Memo(64_000_000, _Entry.weight, lambda entry: monotonic() < entry.expires)
+_cache = Memo(64_000_000, _Entry.weight, _Entry.usable, _Entry.storable)
 
 
-def download(url: str, settings: Settings) -> str | None:
-    """The data URI of the compressed image, or None if the URL must stay. Blocks; never raises."""
+def download(url: str, settings: Settings, scope: bytes = b"") -> str | None:
+    """The data URI of the compressed image, or None if the URL must stay. Blocks; never raises.
+
+    Only callers with the same `scope` share a download.
+    """
     if len(url) > _LONGEST_URL:
         return None
-    return _cache.get(_key(url, settings), lambda old: _renew(old or _Entry(url), settings)).uri
+    key = _key(url, settings, scope)
+    return _cache.get(key, lambda old: _renew(old or _Entry(url), settings)).uri
 
 
-def fresh(url: str, settings: Settings) -> bool:
+def fresh(url: str, settings: Settings, scope: bytes = b"") -> bool:
     """Whether `download` has its answer at hand."""
-    return len(url) > _LONGEST_URL or _key(url, settings) in _cache
+    return len(url) > _LONGEST_URL or _key(url, settings, scope) in _cache
 
 
-def _key(url: str, settings: Settings) -> Hashable:
+def _key(url: str, settings: Settings, scope: bytes) -> Hashable:
     """With `allow_hosts` in it, no guard is served what only another was allowed to fetch."""
     return (
+        scope,
         url,
         settings.allow_hosts,
         settings.image_target,
@@ -62,7 +79,7 @@ def _renew(old: _Entry, settings: Settings) -> _Entry:
     from bytebudget.images.fetch import Refused, fetch
 
     try:
-        fetched = fetch(old.url, settings.allow_hosts, old.conditions)
+        fetched = fetch(old.url, settings.allow_hosts, old.fetched)
         uri = old.uri if fetched.file is None else _inline(fetched.file, settings)
         if uri is None:
             raise Refused("it is not an image that can be decoded")
@@ -70,9 +87,11 @@ def _renew(old: _Entry, settings: Settings) -> _Entry:
         # Other errors' messages can quote the URL, whose query is often a secret.
         cause = str(error) if isinstance(error, Refused) else type(error).__name__
         log.warning("An image from %r was not downloaded: %s", _host(old.url), cause)
-        return replace(old, expires=monotonic() + _RETRY_SECONDS)
+        kept = old if old.fetched and old.fetched.caching.stale else _Entry(old.url)
+        return replace(kept, expires=monotonic() + _RETRY_SECONDS)
     uri = old.uri if uri == old.uri else uri
-    return _Entry(old.url, monotonic() + _FRESH_SECONDS, uri, fetched.conditions)
+    expires = monotonic() + min(fetched.caching.seconds, _FRESH_SECONDS)
+    return _Entry(old.url, expires, uri, replace(fetched, file=None))
 
 
 def _inline(file: bytes, settings: Settings) -> str | None:
