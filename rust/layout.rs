@@ -8,7 +8,7 @@ use crate::text::Text;
 
 /// What one word means as a key, and as the value of "type".
 #[derive(Clone, Copy, Default)]
-pub struct Meaning(u8);
+pub struct Meaning(u16);
 
 impl Meaning {
     pub const NEST: Self = Self(1);
@@ -19,6 +19,11 @@ impl Meaning {
     pub const TEXT_KEY: Self = Self(1 << 5);
     pub const MEDIA_TYPE: Self = Self(1 << 6);
     pub const TEXT_TYPE: Self = Self(1 << 7);
+    pub const DATA_KEY: Self = Self(1 << 8);
+    pub const LITERAL_KEY: Self = Self(1 << 9);
+    /// The keys under which a file's content makes no part media.
+    pub const HIDES_FILES: Self =
+        Self(Self::NEST.0 | Self::OPAQUE_KEY.0 | Self::TEXT_KEY.0 | Self::LITERAL_KEY.0);
 
     pub fn is(self, meaning: Self) -> bool {
         self.0 & meaning.0 != 0
@@ -46,9 +51,10 @@ impl Layout {
     #[new]
     #[pyo3(
         signature = (*, nests = vec![], media_types = vec![], media_keys = vec![],
-            marker_keys = vec![], text_types = vec![], opaque_keys = vec![]),
+            marker_keys = vec![], text_types = vec![], opaque_keys = vec![],
+            literal_keys = vec![]),
         text_signature = "(*, nests=(), media_types=(), media_keys=(), marker_keys=(), \
-            text_types=(), opaque_keys=())"
+            text_types=(), opaque_keys=(), literal_keys=())"
     )]
     fn new(
         nests: Words,
@@ -57,10 +63,13 @@ impl Layout {
         marker_keys: Words,
         text_types: Words,
         opaque_keys: Words,
+        literal_keys: Words,
     ) -> PyResult<Self> {
         let mut layout = Self::default();
         layout.define(Text::Ucs1(b"type"), Meaning::TYPE_KEY);
         layout.define(Text::Ucs1(b"text"), Meaning::TEXT_KEY);
+        layout.define(Text::Ucs1(b"data"), Meaning::DATA_KEY);
+        layout.define(Text::Ucs1(b"bytes"), Meaning::DATA_KEY);
         for (words, meaning) in [
             (nests, Meaning::NEST),
             (media_types, Meaning::MEDIA_TYPE),
@@ -68,6 +77,7 @@ impl Layout {
             (marker_keys, Meaning::MARKER_KEY),
             (text_types, Meaning::TEXT_TYPE),
             (opaque_keys, Meaning::OPAQUE_KEY),
+            (literal_keys, Meaning::LITERAL_KEY),
         ] {
             for word in &words {
                 layout.define(cpython::text(word)?, meaning);

@@ -39,6 +39,7 @@ pub struct Facts {
     /// Without the quotes. Zero for bytes, whose length tells their size.
     pub size: Encoded,
     pub tokens: u64,
+    pub has_surrogate: bool,
 }
 
 struct Memory {
@@ -157,6 +158,7 @@ fn study(turn: &Turn<'_>, contents: &[Content], stored: usize) -> Vec<Facts> {
         hash: [0; 32],
         size: Encoded { utf8: 0, ascii: 0 },
         tokens: 0,
+        has_surrogate: false,
     };
     let mut pieces = Vec::with_capacity(contents.len());
     for &content in contents {
@@ -171,6 +173,7 @@ fn study(turn: &Turn<'_>, contents: &[Content], stored: usize) -> Vec<Facts> {
         } else {
             facts.size = encoded(piece.text);
             facts.tokens = tokens::in_text(piece.text);
+            facts.has_surrogate = piece.text.has_surrogate();
         }
     });
 
@@ -184,6 +187,7 @@ fn study(turn: &Turn<'_>, contents: &[Content], stored: usize) -> Vec<Facts> {
             hash: canonical::hash_long(width, text.len(), own().map(|facts| &facts.hash)),
             size: own().map(|facts| facts.size).sum(),
             tokens: own().map(|facts| facts.tokens).sum(),
+            has_surrogate: own().any(|facts| facts.has_surrogate),
         }
     };
     contents.iter().map(join).collect()

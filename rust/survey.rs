@@ -25,6 +25,7 @@ pub struct Survey {
     tokens: Py<PyList>,
     digests: Py<PyList>,
     media: Py<PyList>,
+    has_surrogate: bool,
 }
 
 /// Size, hash and search plain data in one walk, remembering long strings by identity.
@@ -51,6 +52,7 @@ pub fn survey(
         tokens: PyList::new(py, items().map(|item| item.tokens))?.unbind(),
         digests: PyList::new(py, items().map(|item| PyBytes::new(py, &item.digest)))?.unbind(),
         media: PyList::new(py, found.media)?.unbind(),
+        has_surrogate: found.has_surrogate,
     })
 }
 
@@ -125,6 +127,8 @@ struct Level {
     kept: usize,
     /// In a list, the last of those. In a dict, the value of "text".
     text: Shape,
+    /// Whether a file's content is in it, and in no media part so far.
+    holds_file: bool,
 
     // Only for dicts:
     entry_start: Mark,
@@ -165,6 +169,7 @@ struct Surveyor<'a, 'py> {
 
     items: Vec<Item>,
     size_with_markers: u64,
+    has_surrogate: bool,
     media: Vec<(Bound<'py, PyTuple>, Bound<'py, PyAny>, u64)>,
 }
 
@@ -187,6 +192,7 @@ impl<'a, 'py> Surveyor<'a, 'py> {
             canonical: Canonical::default(),
             items: Vec::new(),
             size_with_markers: 0,
+            has_surrogate: false,
             media: Vec::new(),
         };
         let name = if layout.is_some() { "items" } else { "value" };
@@ -255,9 +261,11 @@ impl<'a, 'py> Surveyor<'a, 'py> {
     ) -> PyResult<(u64, u64)> {
         let (size, tokens) = if text.len() < LONG {
             self.canonical.short(text);
+            self.has_surrogate |= text.has_surrogate();
             (encoded(text), if count { tokens::in_text(text) } else { 0 })
         } else {
             let facts = self.write_long(string)?;
+            self.has_surrogate |= facts.has_surrogate;
             (facts.size, facts.tokens)
         };
         Ok((size.pick(self.dialect.ensure_ascii), tokens))
@@ -331,7 +339,17 @@ impl<'a, 'py> Surveyor<'a, 'py> {
         }
     }
 
+    /// Notes that the open container has a file's content under its current key.
+    fn found_file(&mut self) {
+        if let Some(level) = self.levels.last_mut() {
+            level.holds_file |= !level.key.is(Meaning::HIDES_FILES);
+        }
+    }
+
     fn close_list(&mut self, level: &Level) -> Shape {
+        if level.holds_file {
+            self.found_file();
+        }
         if let (1, Shape::TextBlock(len)) = (level.kept, level.text) {
             self.canonical.unwrap_text_block(level.start.written, len);
             return Shape::Str(len);
@@ -352,13 +370,18 @@ impl<'a, 'py> Surveyor<'a, 'py> {
             self.take_back(level.start);
             return Ok(Shape::Marker);
         }
-        if level.searched && (level.holds_media || level.kind.is(Meaning::MEDIA_TYPE)) {
+        // A part of a kind that the layout does not name is media if it holds a file and no text.
+        let is_part = in_list && !self.levels.is_empty() && !matches!(level.text, Shape::Str(_));
+        let is_named = level.holds_media || level.kind.is(Meaning::MEDIA_TYPE);
+        if level.searched && (is_named || (is_part && level.holds_file)) {
             let steps = parents.iter().map(Container::step);
             let path = PyTuple::new(self.turn.py, steps.collect::<PyResult<Vec<_>>>()?)?;
             self.tokens = level.start.tokens;
             self.media.truncate(level.start.media);
             let size = self.size - level.start.size;
             self.media.push((path, dict.object.clone(), size));
+        } else if level.holds_file {
+            self.found_file();
         }
         Ok(match (level.hashed, level.text) {
             (2, Shape::Str(len)) if level.kind.is(Meaning::TEXT_TYPE) => Shape::TextBlock(len),
@@ -406,6 +429,14 @@ impl<'py> Visitor<'py> for Surveyor<'_, 'py> {
         {
             let (kind, last) = (self.meaning(value.scalar), self.levels.len() - 1);
             self.levels[last].kind = kind;
+        }
+        if value.scalar.content_len() >= LONG {
+            let key = self.levels.last().map(|level| level.key);
+            let is_data = key.is_some_and(|key| key.is(Meaning::DATA_KEY));
+            match value.scalar {
+                Scalar::Str(text) if !(text.is_data_uri() || is_data && text.is_base64()) => {}
+                _ => self.found_file(),
+            }
         }
         let start = self.canonical.len();
         self.tokens += self.write(value, true)?;

@@ -42,6 +42,34 @@ impl<'a> Text<'a> {
         with_units!(self, units => bytemuck::cast_slice(units))
     }
 
+    /// Whether it holds half of a UTF-16 pair, which UTF-8 cannot encode.
+    pub fn has_surrogate(self) -> bool {
+        // No early exit, so that the loop is vectorised.
+        fn any<U: Copy + Into<u32>>(units: &[U]) -> bool {
+            let is_surrogate = |unit: U| unit.into() >> 11 == 0xd800 >> 11;
+            units.iter().fold(false, |any, &u| any | is_surrogate(u))
+        }
+        match self {
+            Self::Ucs1(_) => false,
+            Self::Ucs2(units) => any(units),
+            Self::Ucs4(units) => any(units),
+        }
+    }
+
+    /// Whether it starts as a data URI in base64 does.
+    pub fn is_data_uri(self) -> bool {
+        let Self::Ucs1(units) = self.window(0, 128) else {
+            return false;
+        };
+        units.starts_with(b"data:") && units.windows(8).any(|run| run == b";base64,")
+    }
+
+    /// Whether it starts with a long run of base64, in either alphabet.
+    pub fn is_base64(self) -> bool {
+        let is_digit = |unit: &u8| unit.is_ascii_alphanumeric() || b"+/-_".contains(unit);
+        matches!(self.window(0, 64), Self::Ucs1(units) if units.iter().all(is_digit))
+    }
+
     /// Up to `len` code points from `start`.
     pub fn window(self, start: usize, len: usize) -> Self {
         let range: Range<usize> = start..self.len().min(start + len);

@@ -1,8 +1,8 @@
 import logging
-import uuid
 
-import bytebudget
 import pytest
+from bytebudget.cache import monitor
+from bytebudget.store import Store, opening
 from hypothesis import HealthCheck, settings
 
 from tests.clients import gateway  # noqa: F401
@@ -33,10 +33,10 @@ class Events(list):
 
 
 @pytest.fixture(autouse=True)
-def _own_namespace():
-    """The default store is the process's, so keep each test's records apart."""
-    with bytebudget.namespace(uuid.uuid4().hex):
-        yield
+def _own_store(monkeypatch):
+    """The default store is the process's, so each test gets an empty one."""
+    monkeypatch.setitem(opening._stores, None, Store())
+    monitor._monitor._start_afresh()
 
 
 @pytest.fixture(autouse=True)

@@ -59,6 +59,10 @@ class Received:
         )
 
 
+def tagged(summary=SUMMARY):
+    return f"<summary>{summary}</summary>"
+
+
 def count_tokens(request):
     return len(text_in(request)) // 4 + IMAGE_TOKENS * len(images_in(request))
 
@@ -97,7 +101,10 @@ class Provider:
         try:
             tokens = self._check(wire, got)
             reply = {"text": SUMMARY if got.is_summary else "Done.", "tokens": tokens, "cached": 0}
-            return wire.reply(**reply | ((self.rule(got) if self.rule else None) or {}))
+            reply |= (self.rule(got) if self.rule else None) or {}
+            if reply.pop("tagged", got.is_summary):
+                reply["text"] = tagged(reply["text"])
+            return wire.reply(**reply)
         except Refusal as refusal:
             got.status = refusal.status_code
             raise

@@ -3,6 +3,7 @@
 import html
 import json
 import re
+import time
 import socket
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from bytebudget.cache.usage import record
 from bytebudget.console import create_app
 from bytebudget.console.page import words
 from bytebudget.events import EventKind
-from bytebudget.limits.learned import Learned, Lesson
+from bytebudget.limits.learned import EndpointLimits, LearnedLimit
 from bytebudget.store import Kind, open_store
 from starlette.applications import Starlette
 from starlette.responses import RedirectResponse
@@ -99,8 +100,12 @@ def console(mount):
 
 
 def learn(store, key, **values):
-    lessons = {name: Lesson(value, "body_too_large", stated=True) for name, value in values.items()}
-    open_store(store).put(Kind.LIMIT + key, msgspec.json.encode(Learned("h.test", "m", lessons)))
+    rejections = tuple(
+        LearnedLimit(value, "body_too_large", True, time.time(), name, value + 1, key)
+        for name, value in values.items()
+    )
+    record = EndpointLimits("h.test", "m", rejections)
+    open_store(store).put(Kind.LIMIT + key, msgspec.json.encode(record))
 
 
 def test_without_the_token_or_from_elsewhere_nothing_is_read_or_changed(tmp_path):

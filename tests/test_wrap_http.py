@@ -12,7 +12,7 @@ import httpx2
 import openai
 import pytest
 import requests
-from bytebudget.guard import streams
+from bytebudget.guard import framing
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -285,13 +285,13 @@ def test_usage_is_found_in(form, gateway):
 def test_a_stream_splits_the_same_wherever_it_is_cut(encode, texts, cut):
     events = [{"delta": {"text": text}} for text in texts]
     content = b"".join(map(encode, events))
-    first, rest = streams.split(content[:cut])
-    assert list(map(json.loads, first + streams.events_in(rest + content[cut:]))) == events
+    first, rest = framing.split(content[:cut])
+    assert list(map(json.loads, first + framing.events_in(rest + content[cut:]))) == events
 
 
 @given(st.sampled_from([b"", b"\0\0\0", b"[", b"data:"]), st.binary())
 def test_a_garbled_stream_raises_nothing(start, rest):
-    assert isinstance(streams.events_in(start + rest), list)
+    assert isinstance(framing.events_in(start + rest), list)
 
 
 @kinds("gemini")

@@ -61,6 +61,7 @@ class Layout:
         marker_keys: Sequence[str] = (),
         text_types: Sequence[str] = (),
         opaque_keys: Sequence[str] = (),
+        literal_keys: Sequence[str] = (),
     ) -> Layout:
         """
         Args:
@@ -72,6 +73,8 @@ class Layout:
                 counts for nothing, and so does a list item that holds nothing else.
             text_types: `[{"type": one of these, "text": s}]` hashes like `s`.
             opaque_keys: Signatures and the like, which hold no tokens.
+            literal_keys: Any other part is media if it holds a data URI, bytes, or base64 under
+                "data" or "bytes". Under these keys, such as a tool's arguments, those are text.
         """
 
 @final
@@ -97,6 +100,10 @@ class Survey:
     @property
     def media(self) -> list[tuple[tuple[Any, ...], dict[str, Any], int]]:
         """Each outermost media part in order: its path from the list, itself, and its size."""
+
+    @property
+    def has_surrogate(self) -> bool:
+        """Whether any string holds half of a UTF-16 pair."""
 
 def survey(
     items: list[Any], layout: Layout, ensure_ascii: bool, separators: tuple[str, str], /

@@ -23,6 +23,10 @@ EventKind = Literal[
 ]
 
 
+_GRAVE = ("refused", "paste", "instruction", "request", "transcript", "suspected_size")
+"""The reasons for which something is lost that the user would expect the model to have."""
+
+
 @dataclass(frozen=True, slots=True)
 class Event:
     """One thing the guard did or noticed. Fields that do not apply to its kind are None."""
@@ -52,7 +56,11 @@ class Event:
         """The level at which it is logged."""
         if self.repeated or self.reason == "tail_rewritten":
             return logging.DEBUG
-        if self.kind in ("warning", "drop") or self.source == "application":
+        if (
+            self.kind in ("warning", "drop")
+            or self.reason in _GRAVE
+            or self.source == "application"
+        ):
             return logging.WARNING
         return logging.INFO
 

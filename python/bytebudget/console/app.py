@@ -33,6 +33,7 @@ _ROUTES: list[tuple[str, tuple[str, ...], Handler]] = [
     ("/row", ("GET", "POST"), limits.edit_row),
     ("/remove", ("GET", "POST"), limits.remove),
     ("/switch", ("POST",), limits.switch),
+    ("/keep", ("POST",), limits.keep),
     ("/forget", ("POST",), limits.forget),
     ("/requests", ("GET",), traffic.requests),
     ("/cache", ("GET",), traffic.cache),

@@ -1,12 +1,13 @@
 """Learned limits, as the page lists and forgets them."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import sha256
 
 import msgspec
 
-from bytebudget.limits.learned import Learned, Lesson
+from bytebudget.limits.learned import HOUR, EndpointLimits, LearnedLimit, binding
 from bytebudget.store import Kind, Store, StoreError
 
 
@@ -17,37 +18,46 @@ class Line:
     id: str
     host: str
     model: str
-    setting: str
-    lesson: Lesson
-    """The tightest."""
-    namespaces: int = 0
+    limit: LearnedLimit
+    """One that binds all conversations, or else the latest."""
+    conversations: int = 0
+    binds_until: float | None = None
 
 
 def learned_limits(store: Store) -> list[Line]:
     """Newest first."""
     lines: dict[str, Line] = {}
-    for _, learned in _stored(store):
-        for setting, lesson in learned.current().items():
-            id = _id(learned, setting)
-            line = lines.setdefault(id, Line(id, learned.host, learned.model, setting, lesson))
-            line.lesson = min(line.lesson, lesson, key=lambda lesson: lesson.value)
-            line.namespaces += 1
-    return sorted(lines.values(), key=lambda line: -line.lesson.time)
+    now = time.time()
+    for _, record in _stored(store):
+        bound = binding(record.current(now), {}, now)
+        for limit in record.current(now):
+            id = _id(record, limit.setting)
+            line = lines.setdefault(id, Line(id, record.host, record.model, limit))
+            line.conversations += 1
+            if shared := bound.get(limit.setting):
+                line.limit, line.binds_until = shared, shared.time + HOUR
+            elif not line.binds_until and limit.time > line.limit.time:
+                line.limit = limit
+    return sorted(lines.values(), key=lambda line: -line.limit.time)
 
 
 def forget(store: Store, id: str) -> None:
-    for key, learned in _stored(store):
-        rest = {name: old for name, old in learned.lessons.items() if _id(learned, name) != id}
-        if not rest:
+    for key, record in _stored(store):
+        rest = msgspec.structs.replace(
+            record,
+            rejections=tuple(old for old in record.rejections if _id(record, old.setting) != id),
+            lessons={name: old for name, old in record.lessons.items() if _id(record, name) != id},
+        )
+        if not (rest.rejections or rest.lessons):
             store.delete(key)
-        elif rest != learned.lessons:
-            store.put(key, msgspec.json.encode(msgspec.structs.replace(learned, lessons=rest)))
+        elif rest != record:
+            store.put(key, msgspec.json.encode(rest))
     if not store.flush():
         raise StoreError("The store did not take the change.")
 
 
-def _stored(store: Store) -> Iterator[tuple[bytes, Learned]]:
-    decode = msgspec.json.Decoder(Learned).decode
+def _stored(store: Store) -> Iterator[tuple[bytes, EndpointLimits]]:
+    decode = msgspec.json.Decoder(EndpointLimits).decode
     for key, value in store.scan(Kind.LIMIT).items():
         try:
             yield key, decode(value)
@@ -55,5 +65,5 @@ def _stored(store: Store) -> Iterator[tuple[bytes, Learned]]:
             continue  # a guard ignores it too
 
 
-def _id(learned: Learned, setting: str) -> str:
-    return sha256(msgspec.json.encode([learned.host, learned.model, setting])).hexdigest()[:32]
+def _id(record: EndpointLimits, setting: str) -> str:
+    return sha256(msgspec.json.encode([record.host, record.model, setting])).hexdigest()[:32]

@@ -197,6 +197,20 @@ def _is_name(text: str) -> bool:
     return text.isprintable() and len(text) <= _MOST_NAME_CHARS
 
 
+@_on_file
+def keep(visit: Visit, snapshot: Snapshot) -> Response:
+    """Make a learned limit a setting of its host and model."""
+    lines = lessons.learned_limits(visit.store)
+    line = next((line for line in lines if line.id == visit.given.get("id") and line.host), None)
+    if line is None:
+        raise Conflict
+    row = snapshot.file.rows.get(row_name(line.host))
+    table = ("providers", row.name if row else line.host)
+    path = (*table, "models", line.model) if line.model else table
+    changes = {table: {}, path: {}, (*path, line.limit.setting): line.limit.value}
+    return _saved(visit, snapshot, changes, " / ".join(path[1::2]))
+
+
 def forget(visit: Visit) -> Response:
     try:
         lessons.forget(visit.store, visit.given.get("id", ""))

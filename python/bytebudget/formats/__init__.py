@@ -1,7 +1,7 @@
 """The wire formats, and how to tell which one a request is in."""
 
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import unquote
 
 from bytebudget import _core
@@ -36,21 +36,39 @@ def format_of(request: object) -> Format:
     for format in FORMATS.values():
         if format.recognises(request):
             return format
+    if "messages" in request:
+        raise RequestError("its format is not one that the guard knows; format= can name it")
     raise RequestError('not a model request: it has no "messages", "input" or "contents"')
 
 
+class Route(NamedTuple):
+    """What a URL's path says."""
+
+    format: Format | None
+    base: str
+    """The path up to where it names a model endpoint."""
+    model: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.format.name} {self.model}" if self.format else ""
+
+
 @lru_cache(1024)
-def route(path: str) -> tuple[Format, str] | None:
-    """The format of the model endpoint at a URL's path, and the model if the path names it."""
+def route(path: str) -> Route:
+    path = path.partition("?")[0].rstrip("/")
     for format in FORMATS.values():
-        if match := format.route.search(path.partition("?")[0].rstrip("/")):
-            return format, unquote(match.groupdict().get("model") or "")
-    return None
+        if match := format.route.search(path):
+            return Route(
+                format, path[: match.start()], unquote(match.groupdict().get("model") or "")
+            )
+    return Route(None, path)
 
 
-def read_reply(body: Json) -> Reply | None:
+def read_reply(events: list[Json]) -> Reply | None:
     """What a reply says. Its own shape tells its format, which a text-only request's may not."""
-    return next(filter(None, (format.reply(body) for format in FORMATS.values())), None)
+    replies = (format.reply(events) for format in FORMATS.values())
+    return next((reply for reply in replies if reply is not None), None)
 
 
 def remote_images(request: object) -> list[str]:

@@ -7,22 +7,27 @@ from typing import Any
 from bytebudget import _core
 from bytebudget.formats.base import (
     COMPACT,
+    LITERAL_KEYS,
     Format,
     Reply,
     Role,
     bare_base64,
+    nested_strings,
+    ran_on_server,
     strings_in,
     without_inner,
 )
 from bytebudget.formats.draft import Draft, Json, Path, dig, without
-from bytebudget.formats.media import Media
+from bytebudget.formats.media import Media, unnamed_media
 
 _OWN_KEYS = ("system", "anthropic_version", "stop_sequences", "output_config")
 _THINKING = ("thinking", "redacted_thinking")
 _OWN_BLOCKS = ("image", "document", "tool_use", "tool_result", *_THINKING)
 _CHAT_BLOCKS = ("image_url", "file", "input_audio")
-_FINISHED = (None, "end_turn", "stop_sequence")
-_SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "mcp_toolset", "advisor")
+_CLIENT_TOOLS = (
+    *("custom", "bash_", "text_editor", "computer", "browser", "memory"),
+    *("tool_search", "wait_"),  # the server's, but they have no side effect
+)
 
 
 class Anthropic(Format):
@@ -40,6 +45,7 @@ class Anthropic(Format):
         marker_keys=marker_keys,
         text_types=["text"],
         opaque_keys=["signature", "encrypted_content", "encrypted_index", "data"],
+        literal_keys=LITERAL_KEYS,
     )
 
     def recognises(self, request: Json) -> bool:
@@ -81,10 +87,12 @@ class Anthropic(Format):
 
     def results(self, message: Json) -> Iterator[tuple[Path, Any]]:
         for index, block in enumerate(self.parts(message)):
-            if block.get("type") == "tool_result":
-                yield from strings_in(block.get("content"), ("content", index, "content"))
+            if "tool_use_id" in block:
+                yield from nested_strings(block.get("content"), ("content", index, "content"))
 
     def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
+        if part.get("type") not in ("image", "document"):
+            return [unnamed_media(path, part, size)]
         source = part.get("source") or {}
         name = part.get("title") or source.get("url") or source.get("file_id")
         media = Media(path, part, size, part["type"], None, source.get("media_type"), name)
@@ -94,7 +102,7 @@ class Anthropic(Format):
             media.text = source.get("data")
         else:
             media.data = source.get("data")
-        return [media]
+        return [media.by_label()]
 
     def _nested(self, document: Media, content: Any) -> Iterator[Media]:
         """A document made of blocks stays, for its text; its images count one by one."""
@@ -140,21 +148,20 @@ class Anthropic(Format):
         return {} if request.get("cache_control") else {"cache_control": {"type": "ephemeral"}}
 
     def for_summary(self, request: Json, cap: int | None) -> Json:
-        request = without(request, "stream", "stop_sequences", "thread", "resumption")
-        if cap is None:
-            return request
-        # Thinking settings are part of the cached prefix, so its budget comes on top.
-        return {**request, "max_tokens": cap + (dig(request, "thinking", "budget_tokens") or 0)}
+        request = without(request, "stop_sequences", "thread", "resumption")
+        return {**request, "max_tokens": cap} if cap else request
 
     def text_only(self, request: Json) -> Json:
         request = without(request, "tool_choice", "output_format")
         request = without_inner(request, "output_config", "format")
-        return {**request, "tool_choice": {"type": "none"}} if request.get("tools") else request
+        if request.get("tools"):
+            return {**request, "tool_choice": {"type": "none"}}
+        return without(request, "mcp_servers")
 
     def is_constrained(self, request: Json) -> bool:
         choice = dig(request, "tool_choice", "type")
         tools = request.get("tools") or ()
-        hosted = any((tool.get("type") or "").startswith(_SERVER_TOOLS) for tool in tools)
+        hosted = any(not (tool.get("type") or "custom").startswith(_CLIENT_TOOLS) for tool in tools)
         return bool(
             choice in ("any", "tool")
             or request.get("output_format")
@@ -162,20 +169,14 @@ class Anthropic(Format):
             or ((hosted or request.get("mcp_servers")) and choice != "none")
         )
 
-    def reply(self, body: Json) -> Reply | None:
-        if not isinstance(body.get("content"), list):
+    def said(self, event: Json) -> Reply | None:
+        if isinstance(event.get("content"), list):
+            calls_tool = any(block.get("type") == "tool_use" for block in event["content"])
+            return Reply(self.text(event), calls_tool, event.get("stop_reason") or "end_turn")
+        if not isinstance(delta := event.get("delta"), dict):
             return None
-        stop = body.get("stop_reason")
-        calls_tool = any(block.get("type") == "tool_use" for block in body["content"])
-        return Reply(self.text(body), calls_tool, stop in _FINISHED)
-
-    def streamed(self, events: list[Json]) -> Reply:
-        deltas = [event.get("delta") or {} for event in events]
-        return Reply(
-            "".join(delta.get("text") or "" for delta in deltas),
-            any(delta.get("stop_reason") == "tool_use" for delta in deltas),
-            all(delta.get("stop_reason") in _FINISHED for delta in deltas),
-        )
+        stop = delta.get("stop_reason")
+        return Reply(delta.get("text") or "", stop == "tool_use", stop)
 
     def usage(self, body: Json) -> Json | None:
         return super().usage(body.get("message") or body)
@@ -183,6 +184,8 @@ class Anthropic(Format):
     def input_tokens(self, usage: Json) -> int | None:
         # A server-side tool loop adds up its rounds. The last one's count is the context's size.
         rounds = [entry for entry in usage.get("iterations") or () if entry["type"] == "message"]
+        if not rounds and ran_on_server(usage):
+            return None
         counts = rounds[-1] if rounds else usage
         keys = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
         return sum(counts.get(key) or 0 for key in keys) or None

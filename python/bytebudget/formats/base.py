@@ -3,15 +3,21 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from bytebudget._core import Layout
 from bytebudget.errors import RequestError
-from bytebudget.formats.draft import Draft, Json, Path, without
+from bytebudget.formats.draft import Draft, Json, Path, dig, without
 from bytebudget.formats.media import Media
 
 Role = Literal["system", "user", "model", "tool"]
+
+LITERAL_KEYS = ("input", "args", "response", "json", "output", "thinking", "citations")
+"""What a model or a tool wrote. A data URI there is text."""
+
+_COMPLETE = ("stop", "end_turn", "stop_sequence", "eos", "eos_token", "complete", "completed")
+_THINKING_BUDGETS = ("budget_tokens", "budgetTokens", "thinking_budget", "thinkingBudget")
+_TEXT_KEYS = ("text", "stdout", "stderr", "logs", "output", "content", "source", "searchResult")
 
 
 class Dialect(NamedTuple):
@@ -25,14 +31,18 @@ COMPACT = Dialect()
 SPACED = Dialect(True, (", ", ": "))
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
-    """What a model said."""
+class Reply(NamedTuple):
+    """What a model said, or one event's share of that."""
 
-    text: str
-    calls_tool: bool
-    complete: bool = True
-    """False if it was cut off or refused."""
+    text: str = ""
+    calls_tool: bool = False
+    stop: str | None = None
+    """Why it ended, in the provider's word."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether it ended for a reason that is known to mean so."""
+        return (self.stop or "").lower() in _COMPLETE
 
 
 class Format(ABC):
@@ -56,6 +66,8 @@ class Format(ABC):
     text_type: ClassVar[str | None] = "text"
     marker_keys: ClassVar[tuple[str, ...]] = ()
     """The cache markers that a part may carry."""
+    results_hold_images: ClassVar[bool] = True
+    stream_keys: ClassVar[tuple[str, ...]] = ("stream", "stream_options")
 
     # Reading a request
 
@@ -99,6 +111,27 @@ class Format(ABC):
     def text(self, message: Json) -> str:
         return "\n".join([text for _, text in self.texts(message)])
 
+    def is_users(self, message: Json, part: Json) -> bool:
+        """Whether a part of `message` is the user's own, and no tool's result."""
+        return self.role({**message, self.content_key: [part]}) == "user"
+
+    def pasted(self, message: Json) -> Iterator[tuple[Path, str]]:
+        """All the text that the user put in `message`, also inside documents."""
+        content = message.get(self.content_key)
+        for path, text in nested_strings(content, (self.content_key,)):
+            if isinstance(content, str) or self.is_users(message, dig(content, path[1])):
+                yield path, text
+
+    def others(self, message: Json) -> list[Json]:
+        """The parts of `message` that are not text, a call, a result or thinking."""
+        alone = (({**message, self.content_key: [part]}, part) for part in self.parts(message))
+        return [
+            part
+            for one, part in alone
+            if not (self.text(one) or any(self.calls(one)) or any(self.answers(one)))
+            and not (self.is_signed(one) or self.marker(part) == part or "text" in part)
+        ]
+
     @abstractmethod
     def calls(self, message: Json) -> Iterable[tuple[object, Json]]:
         """The id and the whole of each tool call in `message`."""
@@ -119,6 +152,14 @@ class Format(ABC):
         """Whether `message` holds something that the provider signed."""
         return False
 
+    def is_sealed(self, message: Json) -> bool:
+        """Whether `message` is the provider's own summary, which only its model can read."""
+        return False
+
+    def awaits_server(self, messages: list[Json]) -> bool:
+        """Whether the server would run a tool as soon as it got `messages`."""
+        return False
+
     def is_never_scaled(self, messages: list[Json], media: Media) -> bool:
         """Whether the provider refuses this image where it would otherwise scale it down."""
         return False
@@ -136,8 +177,13 @@ class Format(ABC):
     def text_part(self, text: str) -> Json:
         return {"type": self.text_type, "text": text} if self.text_type else {"text": text}
 
-    def user_message(self, text: str) -> Json:
-        return {"role": "user", self.content_key: text if self.text_type else [{"text": text}]}
+    def user_message(self, content: str | list[Json]) -> Json:
+        if isinstance(content, str) and not self.text_type:
+            content = [self.text_part(content)]
+        return {"role": "user", self.content_key: content}
+
+    def model_message(self, text: str) -> Json:
+        return self.user_message(text) | {"role": "assistant"}
 
     def append_user(self, messages: list[Json], text: str) -> list[Json]:
         return [*messages, self.user_message(text)]
@@ -193,7 +239,18 @@ class Format(ABC):
 
     @abstractmethod
     def for_summary(self, request: Json, cap: int | None) -> Json:
-        """`request` set to give one whole reply of at most `cap` tokens, at no cost in cache."""
+        """`request` set to give one reply of at most `cap` tokens, at no cost in cache."""
+
+    def thinking_budget(self, request: Json) -> int:
+        """Thinking is part of the cached prefix, and counts against the output cap."""
+        rest = without(request, self.history_key, *self.system_keys, *self.tool_keys)
+        budgets = [dig(request, "reasoning", "max_tokens"), *_values_at(rest, _THINKING_BUDGETS)]
+        return max([0, *(budget for budget in budgets if isinstance(budget, int))])
+
+    def without_prompt(self, request: Json) -> Json:
+        """`request` without its tools, and without a system prompt outside its messages."""
+        choices = ("tool_choice", "function_call", "parallel_tool_calls", "mcp_servers")
+        return without(request, *self.system_keys, *self.tool_keys, *choices)
 
     @abstractmethod
     def text_only(self, request: Json) -> Json | None:
@@ -205,18 +262,22 @@ class Format(ABC):
 
     def standalone(self, request: Json, text: str) -> Json:
         """A request of one message to the model that `request` goes to."""
-        kept = {key: request[key] for key in (self.model_key, *self.routing_keys) if key in request}
+        keys = (self.model_key, *self.routing_keys, *self.stream_keys)
+        kept = {key: request[key] for key in keys if key in request}
         return {**kept, self.history_key: [self.user_message(text)]}
 
     # Reading a reply
 
-    @abstractmethod
-    def reply(self, body: Json) -> Reply | None:
-        """What a reply's body says, or None if it is not in this format."""
+    def reply(self, events: list[Json]) -> Reply | None:
+        """What a stream's events say, or a whole body. None if they are not in this format."""
+        said = [share for share in map(self.said, events) if share is not None]
+        stop = next((share.stop for share in reversed(said) if share.stop), None)
+        text, calls_tool = "".join(s.text for s in said), any(s.calls_tool for s in said)
+        return Reply(text, calls_tool, stop) if said else None
 
     @abstractmethod
-    def streamed(self, events: list[Json]) -> Reply:
-        """What the events of a stream say."""
+    def said(self, event: Json) -> Reply | None:
+        """What one event, or a whole body, adds to the reply."""
 
     def usage(self, body: Json) -> Json | None:
         """The usage figures in a reply's body, or in one event of a stream."""
@@ -236,6 +297,30 @@ def strings_in(content: object, path: Path) -> Iterator[tuple[Path, str]]:
         for index, part in enumerate(content):
             if isinstance(text := part.get("text"), str) and not part.get("thought"):
                 yield (*path, index, "text"), text
+
+
+def nested_strings(value: object, path: Path) -> Iterator[tuple[Path, str]]:
+    """The texts of a result or a message, however deep in search results and documents."""
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from nested_strings(item, (*path, index))
+    elif isinstance(value, dict):
+        for key in filter(value.__contains__, _TEXT_KEYS):
+            if not (key == "source" and isinstance(value[key], str)):  # an address
+                yield from nested_strings(value[key], (*path, key))
+
+
+def ran_on_server(usage: Json) -> bool:
+    """Whether `usage` adds up the rounds of a tool loop, and so is not the request's size."""
+    return any((usage.get("server_tool_use") or {}).values())
+
+
+def _values_at(value: object, keys: tuple[str, ...]) -> Iterator[object]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from [item] if key in keys else _values_at(item, keys)
 
 
 def without_inner(request: Json, key: str, *inner: str) -> Json:

@@ -5,9 +5,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bytebudget._core import Layout
-from bytebudget.formats.base import SPACED, Format, Reply, Role, strings_in, without_inner
+from bytebudget.formats.base import (
+    LITERAL_KEYS,
+    SPACED,
+    Format,
+    Reply,
+    Role,
+    nested_strings,
+    strings_in,
+    without_inner,
+)
 from bytebudget.formats.draft import Draft, Json, Path, dig
-from bytebudget.formats.media import Media, MediaKind
+from bytebudget.formats.media import Media, MediaKind, unnamed_media
 
 _KINDS: tuple[MediaKind, ...] = ("image", "document", "audio", "video")
 _OWN_KEYS = ("modelId", "inferenceConfig", "toolConfig")
@@ -29,6 +38,7 @@ class Bedrock(Format):
         media_keys=_KINDS,
         marker_keys=marker_keys,
         opaque_keys=["signature", "redactedContent"],
+        literal_keys=LITERAL_KEYS,
     )
 
     def recognises(self, request: Json) -> bool:
@@ -63,14 +73,20 @@ class Bedrock(Format):
     def results(self, message: Json) -> Iterator[tuple[Path, Any]]:
         for index, block in enumerate(self.parts(message)):
             for inner, result in enumerate(dig(block, "toolResult", "content") or ()):
-                if value := result.get("text") or result.get("json"):
-                    yield ("content", index, "toolResult", "content", inner), value
+                path = ("content", index, "toolResult", "content", inner)
+                if value := result.get("json"):
+                    yield (*path, "json"), value
+                yield from nested_strings(result, path)
 
     def set_result(self, draft: Draft, path: Path, text: str) -> None:
-        draft.set(path, self.text_part(text))
+        if path[-1] == "json":
+            draft.set(path[:-1], self.text_part(text))
+        else:
+            draft.set(path, text)
 
     def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
-        kind = next(kind for kind in _KINDS if kind in part)
+        if not (kind := next((kind for kind in _KINDS if kind in part), None)):
+            return [unnamed_media(path, part, size)]
         source = part[kind].get("source") or {}
         label = f"{'application' if kind == 'document' else kind}/{part[kind].get('format')}"
         name = part[kind].get("name") or dig(source, "s3Location", "uri")
@@ -110,14 +126,18 @@ class Bedrock(Format):
 
     def for_summary(self, request: Json, cap: int | None) -> Json:
         request = without_inner(request, "inferenceConfig", "stopSequences")
-        request = without_inner(request, "guardrailConfig", "streamProcessingMode")
         if cap is None:
             return request
-        cap += dig(request, "additionalModelRequestFields", "thinking", "budget_tokens") or 0
         return {
             **request,
             "inferenceConfig": {**request.get("inferenceConfig", {}), "maxTokens": cap},
         }
+
+    def without_prompt(self, request: Json) -> Json:
+        # A history that has a call is rejected without tools.
+        stub = {"toolSpec": {"name": "unused", "inputSchema": {"json": {"type": "object"}}}}
+        tools = {"toolConfig": {"tools": [stub]}} if "toolConfig" in request else {}
+        return super().without_prompt(request) | tools
 
     def text_only(self, request: Json) -> Json | None:
         # Tools cannot be turned off here, nor left out while the history has a call.
@@ -127,22 +147,16 @@ class Bedrock(Format):
 
     def is_constrained(self, request: Json) -> bool:
         choice = dig(request, "toolConfig", "toolChoice") or {}
-        return (
-            "any" in choice or "tool" in choice or bool(dig(request, "outputConfig", "textFormat"))
-        )
+        hosted = any("systemTool" in tool for tool in dig(request, "toolConfig", "tools") or ())
+        forced = "any" in choice or "tool" in choice
+        return hosted or forced or bool(dig(request, "outputConfig", "textFormat"))
 
-    def reply(self, body: Json) -> Reply | None:
-        message = dig(body, "output", "message")
-        if not isinstance(message, dict):
-            return None
-        complete = body.get("stopReason") in ("end_turn", "stop_sequence")
-        return Reply(self.text(message), any(self.calls(message)), complete)
-
-    def streamed(self, events: list[Json]) -> Reply:
-        return Reply(
-            "".join(dig(event, "contentBlockDelta", "delta", "text") or "" for event in events),
-            any(dig(event, "messageStop", "stopReason") == "tool_use" for event in events),
-        )
+    def said(self, event: Json) -> Reply | None:
+        if isinstance(message := dig(event, "output", "message"), dict):
+            return Reply(self.text(message), any(self.calls(message)), event.get("stopReason"))
+        text = dig(event, "contentBlockDelta", "delta", "text")
+        stop = dig(event, "messageStop", "stopReason")
+        return Reply(text or "", stop == "tool_use", stop) if text or stop else None
 
     def usage(self, body: Json) -> Json | None:
         return super().usage(body.get("metadata") or body)

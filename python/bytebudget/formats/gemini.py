@@ -6,9 +6,18 @@ from functools import cache
 from typing import Any
 
 from bytebudget._core import Layout
-from bytebudget.formats.base import SPACED, Format, Reply, Role, bare_base64, without_inner
+from bytebudget.formats.base import (
+    LITERAL_KEYS,
+    SPACED,
+    Format,
+    Reply,
+    Role,
+    bare_base64,
+    nested_strings,
+    without_inner,
+)
 from bytebudget.formats.draft import Draft, Json, Path, dig, without
-from bytebudget.formats.media import Media, kind_of
+from bytebudget.formats.media import Media, kind_of, unnamed_media
 
 _NOTES = "bytebudget_notes"
 
@@ -42,6 +51,7 @@ class Gemini(Format):
         nests=["parts", *_spellings("functionResponse")],
         media_keys=_spellings("inlineData", "fileData"),
         opaque_keys=_spellings("thoughtSignature"),
+        literal_keys=LITERAL_KEYS,
     )
 
     def recognises(self, request: Json) -> bool:
@@ -67,14 +77,23 @@ class Gemini(Format):
         for index, part in enumerate(self.parts(message)):
             if response := dig(_get(part, "functionResponse"), "response"):
                 yield ("parts", index, _key(part, "functionResponse"), "response"), response
+            key = _key(part, "codeExecutionResult")
+            yield from nested_strings(part.get(key), ("parts", index, key))
+
+    def model_message(self, text: str) -> Json:
+        return self.user_message(text) | {"role": "model"}
 
     def set_result(self, draft: Draft, path: Path, text: str) -> None:
+        if path[-1] != "response":
+            draft.set(path, text)
+            return
         # A computer-use response is refused without its URL.
         kept = {key: value for key, value in draft.at(path).items() if key == "url"}
         draft.set(path, {**kept, "output": text})
 
     def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
-        blob = _get(part, "inlineData") or _get(part, "fileData") or {}
+        if (blob := _get(part, "inlineData") or _get(part, "fileData")) is None:
+            return [unnamed_media(path, part, size)]
         label = _get(blob, "mimeType")
         name = _get(blob, "displayName") or _get(blob, "fileUri")
         media = Media(path, part, size, kind_of(label), blob.get("data"), label, name)
@@ -113,10 +132,12 @@ class Gemini(Format):
     def for_summary(self, request: Json, cap: int | None) -> Json:
         key = _key(request, "generationConfig")
         config = without(request.get(key) or {}, *_spellings("stopSequences", "candidateCount"))
-        if cap:  # thoughts count against the cap
-            budget = _get(_get(config, "thinkingConfig"), "thinkingBudget") or 0
-            config[_key(config, "maxOutputTokens")] = cap + max(0, budget)
+        if cap:
+            config[_key(config, "maxOutputTokens")] = cap
         return {**without(request, *_spellings("continuationToken")), key: config}
+
+    def without_prompt(self, request: Json) -> Json:
+        return without(super().without_prompt(request), *_spellings("toolConfig"))
 
     def text_only(self, request: Json) -> Json:
         shaping = ("responseMimeType", "responseSchema", "responseJsonSchema", "responseModalities")
@@ -133,16 +154,12 @@ class Gemini(Format):
             or any(without(tool, *own) for tool in request.get("tools") or ())
         )
 
-    def reply(self, body: Json) -> Reply | None:
-        if "candidates" not in body:
+    def said(self, event: Json) -> Reply | None:
+        if "candidates" not in event:
             return None
-        content = dig(body, "candidates", 0, "content") or {}
-        complete = dig(body, "candidates", 0, "finishReason") in (None, "STOP")
-        return Reply(self.text(content), any(self.calls(content)), complete)
-
-    def streamed(self, events: list[Json]) -> Reply:
-        pieces = list(filter(None, map(self.reply, events)))
-        return Reply("".join(p.text for p in pieces), any(p.calls_tool for p in pieces))
+        content = dig(event, "candidates", 0, "content") or {}
+        stop = _get(dig(event, "candidates", 0), "finishReason")
+        return Reply(self.text(content), any(self.calls(content)), stop)
 
     def input_tokens(self, usage: Json) -> int | None:
         return usage.get("promptTokenCount")

@@ -5,9 +5,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bytebudget._core import Layout
-from bytebudget.formats.base import Format, Reply, Role, strings_in
+from bytebudget.formats.base import (
+    LITERAL_KEYS,
+    Format,
+    Reply,
+    Role,
+    nested_strings,
+    ran_on_server,
+    without_inner,
+)
 from bytebudget.formats.draft import Draft, Json, Path, dig, without
-from bytebudget.formats.media import Media
+from bytebudget.formats.media import Media, kind_of, unnamed_media
 
 _ROLES: dict[object, Role] = {
     "system": "system",
@@ -15,7 +23,13 @@ _ROLES: dict[object, Role] = {
     "assistant": "model",
     "tool": "tool",
     "function": "tool",
+    "user": "user",
 }
+_MEDIA_TYPES = ("image_url", "file", "input_audio", "video_url", "audio_url", "document_url")
+_THINKING_KEYS = ("thinking_blocks", "reasoning_details")
+"""Where LiteLLM and OpenRouter keep Claude's thinking."""
+_OLLAMA_KEYS = ("options", "keep_alive", "think")
+_SEARCH_KEYS = ("web_search_options", "search_parameters", "enable_search", "plugins")
 
 
 class OpenAI(Format):
@@ -36,16 +50,24 @@ class OpenAIChat(OpenAI):
     route = re.compile(r"(/openai/deployments/(?P<model>[^/]+))?/chat/completions$")
     system_keys = ()
     tool_keys = ("tools", "functions")
+    results_hold_images = False
     layout = Layout(
-        nests=["content"],
-        media_types=["image_url", "file", "input_audio", "video_url", "audio_url"],
+        nests=["content", "images"],
+        media_types=_MEDIA_TYPES,
         marker_keys=OpenAI.marker_keys,
         text_types=["text"],
         opaque_keys=["signature", "thought_signature", "reasoning_details"],
+        literal_keys=LITERAL_KEYS,
     )
 
     def recognises(self, request: Json) -> bool:
-        return "messages" in request
+        """Many other formats have `messages` too, such as Ollama's and LangChain's."""
+        if "messages" not in request or any(key in request for key in _OLLAMA_KEYS):
+            return False
+        return all(
+            message.get("role") in _ROLES and (len(message) <= 2 or not _is_ollamas(message))
+            for message in request["messages"]
+        )
 
     def texts(self, message: Json) -> Iterator[tuple[Path, str]]:
         return iter(()) if self.role(message) == "tool" else super().texts(message)
@@ -58,22 +80,52 @@ class OpenAIChat(OpenAI):
 
     def results(self, message: Json) -> Iterable[tuple[Path, Any]]:
         is_result = self.role(message) == "tool"
-        return strings_in(message.get("content"), ("content",)) if is_result else ()
+        return nested_strings(message.get("content"), ("content",)) if is_result else ()
 
     def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
-        tag = part["type"]
+        if (tag := part.get("type")) not in _MEDIA_TYPES:
+            return [unnamed_media(path, part, size)]
         inner = part.get(tag)
         if not isinstance(inner, dict):
             inner = {"url": inner}  # some servers take a bare string
-        if tag == "image_url":
-            media = Media(path, part, size, "image", detail=inner.get("detail"))
-        elif tag == "file":
+        if tag == "file":
             return [file_media(path, part, size, inner)]
+        media = Media(
+            path, part, size, kind_of(tag.removeprefix("input_").replace("_url", "") + "/")
+        )
+        media.data, media.detail = inner.get("data"), inner.get("detail")
+        media.label = inner.get("format") if tag == "image_url" else None  # LiteLLM's, for a URL
+        return [media.at(inner.get("url")).by_label()]
+
+    def is_signed(self, message: Json) -> bool:
+        return any(map(message.get, _THINKING_KEYS))
+
+    def unsigned(self, message: Json) -> Json | None:
+        if not self.is_signed(message):
+            return message
+        message = without_inner(message, "provider_specific_fields", *_THINKING_KEYS)
+        message = without(message, *_THINKING_KEYS)
+        return message if message.get("content") or message.get("tool_calls") else None
+
+    def replace_media(self, draft: Draft, media: Media, text: str) -> None:
+        if media.path[1] != "images":
+            super().replace_media(draft, media, text)
+            return
+        self.annotate(draft, media, text)
+        message = draft.at(media.path[:1])
+        del draft.at(media.path[:2])[media.path[2]]
+        if not message["images"]:
+            del message["images"]
+
+    def annotate(self, draft: Draft, media: Media, text: str) -> None:
+        if media.path[1] != "images":
+            super().annotate(draft, media, text)
+            return
+        message = draft.at(media.path[:1])  # a model's own images lie beside its content
+        if isinstance(said := message.get("content"), list):
+            message["content"] = [*said, self.text_part(text)]
         else:
-            media = Media(
-                path, part, size, "video" if tag == "video_url" else "audio", inner.get("data")
-            )
-        return [media.at(inner.get("url"))]
+            message["content"] = f"{said}\n{text}" if said else text
 
     def is_prefill(self, message: Json) -> bool:
         return bool(message.get("prefix") or message.get("partial"))
@@ -83,8 +135,7 @@ class OpenAIChat(OpenAI):
         draft.set((*media.path, "image_url", *inner), data)
 
     def for_summary(self, request: Json, cap: int | None) -> Json:
-        dropped = ("stream", "stream_options", "stop", "n", "prediction", "audio", "modalities")
-        request = without(request, *dropped)
+        request = without(request, "stop", "n", "prediction", "audio", "modalities")
         if cap is None:
             return request
         return {
@@ -93,16 +144,19 @@ class OpenAIChat(OpenAI):
         }
 
     def text_only(self, request: Json) -> Json:
-        request = without(request, "response_format", "web_search_options", "tool_choice")
+        request = without(request, "response_format", "tool_choice", *_SEARCH_KEYS)
         if request.get("functions"):
             request["function_call"] = "none"
         return {**request, "tool_choice": "none"} if request.get("tools") else request
 
     def is_constrained(self, request: Json) -> bool:
+        choice = request.get("tool_choice", request.get("function_call"))
+        types = {tool.get("type") for tool in request.get("tools") or ()}
         return (
-            request.get("tool_choice", request.get("function_call")) not in (None, "auto", "none")
+            choice not in (None, "auto", "none")
+            or (choice != "none" and not types <= {None, "function", "custom"})
             or dig(request, "response_format", "type") not in (None, "text")
-            or request.get("web_search_options") is not None
+            or any(request.get(key) not in (None, False) for key in _SEARCH_KEYS)
         )
 
     def standalone(self, request: Json, text: str) -> Json:
@@ -110,22 +164,20 @@ class OpenAIChat(OpenAI):
         cap = {"max_tokens": request["max_tokens"]} if "max_tokens" in request else {}
         return super().standalone(request, text) | cap
 
-    def reply(self, body: Json) -> Reply | None:
-        message = dig(body, "choices", 0, "message")
-        if not isinstance(message, dict):
+    def said(self, event: Json) -> Reply | None:
+        choice = dig(event, "choices", 0)
+        whole = dig(choice, "message")
+        if not isinstance(message := whole or dig(choice, "delta"), dict):
             return None
-        stopped = _was_stopped(body)
-        return Reply(
-            self.text(message), _calls_tool(message), not (stopped or message.get("refusal"))
-        )
+        stop = choice.get("finish_reason") or ("stop" if whole else None)
+        calls_tool = bool(message.get("tool_calls") or message.get("function_call"))
+        return Reply(self.text(message), calls_tool, "refusal" if message.get("refusal") else stop)
 
-    def streamed(self, events: list[Json]) -> Reply:
-        deltas = [dig(event, "choices", 0, "delta") or {} for event in events]
-        text, stopped = "".join(map(self.text, deltas)), any(map(_was_stopped, events))
-        return Reply(text, any(map(_calls_tool, deltas)), not stopped)
+    def usage(self, body: Json) -> Json | None:
+        return super().usage(body) or dig(body, "x_groq", "usage")
 
     def input_tokens(self, usage: Json) -> int | None:
-        return usage.get("prompt_tokens")
+        return None if ran_on_server(usage) else usage.get("prompt_tokens")
 
 
 def file_media(path: Path, part: Json, size: int, file: Json) -> Media:
@@ -133,12 +185,14 @@ def file_media(path: Path, part: Json, size: int, file: Json) -> Media:
     name = file.get("filename") or file.get("file_url") or file.get("file_id")
     data = file.get("file_data")
     media = Media(path, part, size, "document", data, name=name)
-    return media.at(data) if isinstance(data, str) and data.startswith("data:") else media
+    media.repairable = False
+    return media.at(data).by_label() if isinstance(data, str) and data[:5] == "data:" else media
 
 
-def _was_stopped(body: Json) -> bool:
-    return dig(body, "choices", 0, "finish_reason") in ("length", "content_filter")
-
-
-def _calls_tool(message: Json) -> bool:
-    return bool(message.get("tool_calls") or message.get("function_call"))
+def _is_ollamas(message: Json) -> bool:
+    images, arguments = (
+        message.get("images"),
+        dig(message, "tool_calls", 0, "function", "arguments"),
+    )
+    no_id = isinstance(arguments, dict) and "id" not in message["tool_calls"][0]
+    return no_id or "tool_name" in message or bool(images and not isinstance(images[0], dict))

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bytebudget._core import Layout
-from bytebudget.formats.base import Reply, Role, strings_in, without_inner
+from bytebudget.formats.base import LITERAL_KEYS, Reply, Role, nested_strings, without_inner
 from bytebudget.formats.draft import Draft, Json, Path, dig, without
-from bytebudget.formats.media import Media
+from bytebudget.formats.media import Media, unnamed_media
 from bytebudget.formats.openai_chat import OpenAI, file_media
 
 STAND_IN = (
@@ -18,7 +18,12 @@ STAND_IN = (
 
 _SETTINGS_ITEMS = ("configuration_update", "additional_tools")
 _OUTPUTS_OF_THE_SERVER = ("program_output", "clock_call_output")
+_RESULT_KEYS = ("output", "outputs", "results")
 _CLIENT_TOOLS = ("function", "custom", "namespace", "local_shell", "shell", "apply_patch")
+_MEDIA_TYPES = (
+    *("input_image", "input_file", "input_audio", "computer_screenshot"),
+    *("image", "image_generation_call", "video_read_call_output"),
+)
 
 
 class OpenAIResponses(OpenAI):
@@ -29,13 +34,11 @@ class OpenAIResponses(OpenAI):
     text_type = "input_text"
     layout = Layout(
         nests=["content", "output", "outputs"],
-        media_types=[
-            *("input_image", "input_file", "input_audio", "computer_screenshot"),
-            *("image", "image_generation_call", "video_read_call_output"),
-        ],
+        media_types=_MEDIA_TYPES,
         marker_keys=OpenAI.marker_keys,
         text_types=["input_text", "output_text"],
         opaque_keys=["encrypted_content", "fingerprint", "id"],
+        literal_keys=LITERAL_KEYS,
     )
 
     def recognises(self, request: Json) -> bool:
@@ -72,32 +75,39 @@ class OpenAIResponses(OpenAI):
         is_call = message.get("call_id") and not tag.endswith("_output")
         return [(message["call_id"], message)] if is_call else []
 
+    def others(self, message: Json) -> list[Json]:
+        if "role" in message:
+            return super().others(message)
+        tag = message.get("type") or ""
+        is_known = any(self.calls(message)) or tag.endswith(("_output", "reasoning", "compaction"))
+        return [] if is_known else [without(message, "id", "result", *_RESULT_KEYS)]
+
     def answers(self, message: Json) -> Iterable[tuple[object, bool]]:
-        if (message.get("type") or "").endswith(("_output", "_approval_response")):
-            keys = ("call_id", "approval_request_id", "id")
-            return [(next(filter(None, map(message.get, keys)), None), True)]
+        if approval := message.get("approval_request_id"):
+            # A call that is approved is open until the server has made it.
+            return [(approval, not message.get("approve"))]
+        if (message.get("type") or "").endswith("_output"):
+            return [(message.get("call_id") or message.get("id"), True)]
         return []
 
+    def awaits_server(self, messages: list[Json]) -> bool:
+        return not all(dict(a for message in messages for a in self.answers(message)).values())
+
     def results(self, message: Json) -> Iterator[tuple[Path, Any]]:
-        if self.role(message) != "tool":
-            return
-        output = message.get("output")
-        yield from strings_in(output, ("output",))
-        if message["type"] == "shell_call_output":
-            for index, run in enumerate(output or ()):
-                yield from (
-                    (("output", index, k), run[k]) for k in ("stdout", "stderr") if k in run
-                )
+        if "role" not in message and message.get("type") not in _OUTPUTS_OF_THE_SERVER:
+            for key in _RESULT_KEYS:
+                yield from nested_strings(message.get(key), (key,))
 
     def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
-        tag = part["type"]
+        if (tag := part.get("type")) not in _MEDIA_TYPES:
+            return [unnamed_media(path, part, size)]
         if tag == "input_file":
             return [file_media(path, part, size, part)]
         media = Media(path, part, size, "image", name=part.get("file_id"))
         if tag in ("input_image", "computer_screenshot"):
             media.detail = part.get("detail")
             media.stand_in = tag == "computer_screenshot"
-            return [media.at(part.get("image_url"))]
+            return [media.at(part.get("image_url")).by_label()]
         media.repairable = False
         if tag == "input_audio":
             media.kind, media.data = "audio", dig(part, "input_audio", "data")
@@ -115,14 +125,18 @@ class OpenAIResponses(OpenAI):
     def is_signed(self, message: Json) -> bool:
         return bool(message.get("encrypted_content"))
 
+    def is_sealed(self, message: Json) -> bool:
+        return message.get("type") == "compaction"
+
     def replace_media(self, draft: Draft, media: Media, text: str) -> None:
         match media.part["type"]:
             case "computer_screenshot":
                 self.set_image(draft, media, STAND_IN, "image/png")
                 self.annotate(draft, media, text)
             case "image_generation_call":
-                draft.set((*media.path, "result"), None)
-                draft.insert_after(media.path, {"role": "assistant", "content": text})
+                # Its id names a stored item, and nothing is stored under `store=False`.
+                draft.set(media.path, self.model_message(text))
+                _remove_reasoning(draft.messages, media.path[0])
             case "video_read_call_output":
                 draft.set((*media.path, "output"), text)
             case "image":
@@ -149,9 +163,7 @@ class OpenAIResponses(OpenAI):
             return
         items[index], items[call] = self.user_message(text), {}
         if not self._reply_goes_on(items, call):
-            while call and (not items[call - 1] or items[call - 1].get("type") == "reasoning"):
-                call -= 1
-                items[call] = {}
+            _remove_reasoning(items, call)
 
     def _reply_goes_on(self, items: list[Json], index: int) -> bool:
         """Whether a later item of the same reply still needs the reasoning before `index`."""
@@ -162,40 +174,61 @@ class OpenAIResponses(OpenAI):
         return [item for item in draft.messages if item]
 
     def for_summary(self, request: Json, cap: int | None) -> Json:
-        request = without(request, "stream", "stream_options", "background", "background_options")
+        request = without(request, "background", "background_options")
         return {**request, "max_output_tokens": cap} if cap else request
 
     def text_only(self, request: Json) -> Json:
         request = without_inner(without(request, "tool_choice"), "text", "format")
-        return {**request, "tool_choice": "none"} if request.get("tools") else request
+        has_tools = request.get("tools") or _has_hosted_tools(request)
+        return {**request, "tool_choice": "none"} if has_tools else request
 
     def is_constrained(self, request: Json) -> bool:
         choice = request.get("tool_choice")
-        tools = [tool.get("type") or "" for tool in request.get("tools") or ()]
-        hosted = any(tag not in _CLIENT_TOOLS and not tag.startswith("computer") for tag in tools)
         return (
             choice not in (None, "auto", "none")
             or dig(request, "text", "format", "type") not in (None, "text")
-            or (hosted and choice != "none")
+            or (choice != "none" and _has_hosted_tools(request))
         )
 
-    def reply(self, body: Json) -> Reply | None:
-        items = body.get("output")
-        if not isinstance(items, list):
+    def reply(self, events: list[Json]) -> Reply | None:
+        """A stream ends with the whole reply, but some servers leave out the items sent before."""
+        last = dig(events, -1, "response") or dig(events, -1) or {}
+        done = [e["item"] for e in events if e.get("type") == "response.output_item.done"]
+        return self.said({**last, "output": done} if done and not last.get("output") else last)
+
+    def said(self, event: Json) -> Reply | None:
+        if not isinstance(items := event.get("output"), list):
             return None
         said = [item for item in items if "role" in item]
         refused = any(part.get("type") == "refusal" for item in said for part in self.parts(item))
-        return Reply(
-            "\n".join(map(self.text, said)),
-            bool(items) and any(self.calls(items[-1])),
-            body.get("status") in (None, "completed") and not refused,
-        )
-
-    def streamed(self, events: list[Json]) -> Reply:
-        return self.reply(dig(events, -1, "response") or {}) or Reply("", False, complete=False)
+        stop = event.get("status") or ("completed" if "type" not in event else None)
+        calls_tool = bool(items) and any(self.calls(items[-1]))
+        return Reply("\n".join(map(self.text, said)), calls_tool, "refusal" if refused else stop)
 
     def usage(self, body: Json) -> Json | None:
         return super().usage(body.get("response") or body)
 
     def input_tokens(self, usage: Json) -> int | None:
         return usage.get("input_tokens")
+
+
+def _remove_reasoning(items: list[Json], index: int) -> None:
+    """A reasoning item is rejected without the item that followed it."""
+    while index and (not items[index - 1] or items[index - 1].get("type") == "reasoning"):
+        index -= 1
+        items[index] = {}
+
+
+def _has_hosted_tools(request: Json) -> bool:
+    """Whether the server may have a tool to run. A stored prompt can bring any."""
+    items = request.get("input")
+    added = [item for item in items if "tools" in item] if isinstance(items, list) else []
+    tools = [tool for holder in (request, *added) for tool in holder.get("tools") or ()]
+    return bool(request.get("prompt")) or any(map(_is_hosted, tools))
+
+
+def _is_hosted(tool: Json) -> bool:
+    tag, place = tool.get("type") or "", dig(tool, "environment", "type")
+    if tag == "shell":
+        return place not in (None, "local")
+    return bool(tag) and tag not in _CLIENT_TOOLS and not tag.startswith("computer")

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from inspect import isawaitable
 from typing import Any, Self, TypeVar, Unpack
 
 from bytebudget import _core
@@ -12,12 +11,11 @@ from bytebudget.events import Event
 from bytebudget.formats import format_named, format_of
 from bytebudget.formats.base import COMPACT, Dialect
 from bytebudget.guard import pipeline
-from bytebudget.guard.background import Background
 from bytebudget.guard.context import Context, Endpoint, Summarize
-from bytebudget.guard.flow import Flow, Send, Transport, adrive, drive, off_loop
+from bytebudget.guard.drivers import AsyncDriver, Driver, Transport
+from bytebudget.guard.effects import Flow, Send, off_loop
 from bytebudget.guard.options import Options, Where
 from bytebudget.guard.pipeline import Fitted
-from bytebudget.guard.streams import abegun, begun
 from bytebudget.history.model import History
 from bytebudget.history.notes import content_id
 from bytebudget.limits.config import Config
@@ -55,15 +53,15 @@ class Guard:
             on_event,
             summarize,
         )
-        self._background = Background()
 
     def fit(self, request: Request, **where: Unpack[Where]) -> Fitted:
         """`request` within its limits, by every means that calls no model."""
-        return drive(self._flow(pipeline.fit, request, where), _no_transport)
+        return Driver(self._context, _no_transport).run(self._flow(pipeline.fit, request, where))
 
     async def afit(self, request: Request, **where: Unpack[Where]) -> Fitted:
         """`fit`, with long work kept off the event loop."""
-        return await adrive(self._flow(pipeline.fit, request, where), _no_transport)
+        flow = self._flow(pipeline.fit, request, where)
+        return await AsyncDriver(self._context, _no_transport).arun(flow)
 
     def send(self, request: Request, call: Callable[[Any], T], **where: Unpack[Where]) -> T:
         """Fit `request`, compact it if it is time, and return `call(request)`.
@@ -77,21 +75,22 @@ class Guard:
         self, request: Request, call: Callable[[Any], Awaitable[T]], **where: Unpack[Where]
     ) -> T:
         """`send`, for an async `call`."""
-        reply: T = await self._asend(Endpoint.at(**where), request, partial(_athrough, call))
+        reply: T = await self._asend(Endpoint.at(**where), request, partial(_through, call))
         return reply
 
     def compact(
         self, request: Request, call: Callable[[Any], object], **where: Unpack[Where]
     ) -> Fitted:
         """Summarise now, whatever the size. Later calls with this history use the summary."""
-        return drive(self._flow(pipeline.compact, request, where), partial(_through, call))
+        flow = self._flow(pipeline.compact, request, where)
+        return Driver(self._context, partial(_through, call)).run(flow)
 
     async def acompact(
         self, request: Request, call: Callable[[Any], Awaitable[object]], **where: Unpack[Where]
     ) -> Fitted:
         """`compact`, for an async `call`."""
         flow = self._flow(pipeline.compact, request, where)
-        return await adrive(flow, partial(_athrough, call))
+        return await AsyncDriver(self._context, partial(_through, call)).arun(flow)
 
     def recall(self, request: Request, id: str, **where: Unpack[Where]) -> dict[str, Any] | None:
         """The part of `request` that a placeholder with this id stands for, if it is there."""
@@ -103,7 +102,7 @@ class Guard:
 
     def flush(self) -> None:
         """Wait for background summaries, and for what is on its way to the store."""
-        self._background.wait()
+        self._context.background.wait()
         self._context.store.flush()
 
     async def aflush(self) -> None:
@@ -111,7 +110,7 @@ class Guard:
 
     def close(self) -> None:
         """`flush`, and start no more background summaries."""
-        self._background.closed = True
+        self._context.background.closed = True
         self.flush()
 
     async def aclose(self) -> None:
@@ -137,34 +136,15 @@ class Guard:
     # What integrations call
 
     def _send(self, endpoint: Endpoint, request: object, transport: Transport) -> Any:
-        launch = partial(self._background.in_thread, transport=transport)
-        return drive(pipeline.send(self._context, endpoint, request, launch), transport)
+        return Driver(self._context, transport).run(pipeline.send(self._context, endpoint, request))
 
     def _asend(self, endpoint: Endpoint, request: object, transport: Transport) -> Awaitable[Any]:
-        launch = partial(self._background.in_task, transport=transport)
-        return adrive(pipeline.send(self._context, endpoint, request, launch), transport)
-
-    def _fit_and_send(self, endpoint: Endpoint, request: object, transport: Transport) -> Any:
-        return drive(_fitted_reply(self._context, endpoint, request), transport)
-
-    def _afit_and_send(
-        self, endpoint: Endpoint, request: object, transport: Transport
-    ) -> Awaitable[Any]:
-        return adrive(_fitted_reply(self._context, endpoint, request), transport)
-
-
-def _fitted_reply(context: Context, endpoint: Endpoint, request: object) -> Flow[Any]:
-    fitted = yield from pipeline.fit(context, endpoint, request)
-    return (yield Send(fitted.request))
+        flow = pipeline.send(self._context, endpoint, request)
+        return AsyncDriver(self._context, transport).arun(flow)
 
 
 def _through(call: Callable[[Any], Any], send: Send) -> Any:
-    return begun(call(send.request), whole=send.summary)
-
-
-async def _athrough(call: Callable[[Any], Any], send: Send) -> Any:
-    reply = call(send.request)
-    return await abegun(await reply if isawaitable(reply) else reply, whole=send.summary)
+    return call(send.request)
 
 
 def _take(options: dict[str, Any], key: str, kind: Any) -> Any:

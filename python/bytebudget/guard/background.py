@@ -3,25 +3,14 @@
 import contextvars
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
 
 from bytebudget.forking import at_fork
-from bytebudget.guard.flow import Flow, Transport, adrive, drive
+from bytebudget.guard.effects import Spawn
 
 MOST_AT_ONCE = 16
 """In one process. A summary that finds no room is tried again on the conversation's next call."""
-
-
-@dataclass(frozen=True)
-class Job:
-    key: bytes
-    """Jobs with one key do the same work."""
-    flow: Flow[str | None]
-    """Returns what went wrong, if anything did."""
-    timeout: float
-    warn: Callable[[str], None]
 
 
 class _Slots:
@@ -33,7 +22,7 @@ class _Slots:
         self.deadlines: dict[Future[None], tuple[bytes, float]] = {}
         self.tasks: set[object] = set()  # a loop holds its tasks only weakly
 
-    def take(self, job: Job) -> Future[None] | None:
+    def take(self, job: Spawn) -> Future[None] | None:
         """None if its work is under way. A thread past its deadline gets one successor.
 
         Raises:
@@ -65,7 +54,7 @@ class Background:
         self.closed = False
         self._running: set[Future[None]] = set()
 
-    def _start(self, job: Job) -> tuple[Future[None], Callable[[str | None], None]] | None:
+    def _start(self, job: Spawn) -> tuple[Future[None], Callable[[str | None], None]] | None:
         """A slot, and the function that ends the job. Only the first end counts."""
         try:
             over = None if self.closed else _slots.take(job)
@@ -86,7 +75,7 @@ class Background:
 
         return over, end
 
-    def in_thread(self, job: Job, transport: Transport) -> None:
+    def in_thread(self, job: Spawn, work: Callable[[], str | None]) -> None:
         if not (started := self._start(job)):
             return
         over, end = started
@@ -97,7 +86,7 @@ class Background:
             problem: str | None = "an internal error"
             try:
                 timer.start()
-                problem = drive(job.flow, transport)
+                problem = work()
             finally:
                 timer.cancel()
                 _slots.release(over)
@@ -110,7 +99,7 @@ class Background:
             _slots.release(over)
             end("no thread could be started")
 
-    def in_task(self, job: Job, transport: Transport) -> None:
+    def in_task(self, job: Spawn, work: Callable[[], Awaitable[str | None]]) -> None:
         import asyncio  # slow to import, and already loaded if it is in use
 
         loop = asyncio.get_running_loop()
@@ -121,7 +110,7 @@ class Background:
         async def run() -> None:
             try:
                 async with asyncio.timeout(job.timeout):
-                    problem = await adrive(job.flow, transport)
+                    problem = await work()
             except TimeoutError:
                 problem = "timed out"
             _slots.release(over)

@@ -5,6 +5,7 @@ which JSON allows and msgspec does not, so the slower `json` takes what msgspec 
 import json
 from contextlib import suppress
 from math import isfinite
+from typing import Any
 
 import msgspec
 
@@ -31,3 +32,12 @@ def _finite(text: str) -> float:
     if not isfinite(number := float(text)):
         raise ValueError("not a JSON number")
     return number
+
+
+def as_object(value: Any) -> dict[str, Any] | None:
+    """A body or an event as a dict, from its JSON text or from an SDK's model of it."""
+    if isinstance(value, bytes):
+        value = parsed(value)
+    elif hasattr(type(value), "model_dump"):
+        value = value.model_dump(by_alias=True, exclude_none=True, warnings=False)
+    return value if isinstance(value, dict) else None

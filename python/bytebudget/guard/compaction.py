@@ -1,223 +1,177 @@
-"""Compaction: the requests that get a summary, and the checkpoint that it becomes."""
-
-from copy import copy
-from math import inf
+"""Compaction: whether to summarise now, and what to send if no summary can be had."""
 
 from msgspec.structs import replace
 
-from bytebudget import _core
-from bytebudget.cache.breakpoints import carry_marker
 from bytebudget.events import Event
+from bytebudget.guard import reporting
 from bytebudget.guard.call import Call
-from bytebudget.guard.flow import Flow
-from bytebudget.guard.records import STEPS_BACK
-from bytebudget.guard.recovery import MOST_SENDS, Recovery
-from bytebudget.guard.shaping import Extremes, Shaped
-from bytebudget.guard.summaries import (
-    ask,
-    ask_in_pieces,
-    describe,
-    for_model,
-    is_about_form,
-    recent_attempt,
-    with_output_cap,
-)
-from bytebudget.guard.triggers import MANUAL, Cause
-from bytebudget.history import compact
-from bytebudget.history.checkpoints import Checkpoint
-from bytebudget.history.model import History
-from bytebudget.history.transcript import transcript
+from bytebudget.guard.effects import Flow, Join
+from bytebudget.guard.loading import STEPS_BACK
+from bytebudget.guard.planning import Planned, plan
+from bytebudget.guard.shaping import Shaped, shape
+from bytebudget.guard.state import CallState, Failed
+from bytebudget.guard.summarizing import Recent, look_again, summarize
+from bytebudget.guard.summary import Summary, was_sent
+from bytebudget.guard.triggers import MANUAL, Cause, cause_of
+from bytebudget.history.checkpoints import Checkpoint, open_steps
+from bytebudget.history.cuts import replies_to_clear
 from bytebudget.history.weight import Weight
 from bytebudget.limits.settings import Settings, show_size
 
 
-class Compaction:
-    """One try at a checkpoint. Each request that fails gives way to a costlier, surer one."""
+def compact_if_due(call: Call, planned: Planned, sent_under: Settings) -> Flow[Planned]:
+    """Summarise, unless offload suffices, it would not help, or it was done a moment ago."""
+    if not (yield from call.work(lambda: _could_help(call, planned))):
+        return planned
+    cut = call.history.starts[-1] - call.history.lead
+    release = yield Join(call.keys.checkpoints(cut)[bool(planned.state.prompt_changed_at)])
+    try:
+        state, recent = yield from look_again(call, planned.state)
+        after = yield from call.work(lambda: plan(call, state))
+        if not after.cause or (recent and _can_wait(after, recent)):
+            return after
+        return (yield from compact(call, after, after.cause, sent_under))
+    finally:
+        if release:
+            release()
 
-    def __init__(self, call: Call, recovery: Recovery, cause: Cause, sent_under: Settings) -> None:
-        self.main, self.main_recovery, self.cause = call, recovery, cause
-        self.sent_under = sent_under
-        """The settings that the previous call had."""
-        self.other_model = call.settings.summary_model not in (None, call.history.frame.model)
-        self.cache_lost = self.other_model or call.context.summarize is not None
-        # What another summariser refuses says nothing of the conversation's model.
-        self.call = copy(call) if self.cache_lost else call
-        self.recovery = Recovery(self.call) if self.cache_lost else recovery
-        self.was_tried = False
-        self.second_try = False
-        self.capped = True
 
-    def if_due(self, shaped: Shaped) -> Flow[Shaped]:
-        """Summarise, unless offload serves, it would not help, or it was done a moment ago."""
-        call, view, settings = self.main, shaped.view, self.main.settings
-        cap = Weight.cap(
-            settings.limit, settings.window and int(settings.window / self.cause.scale)
-        )
-        whole = range(len(view.messages))
-        # Text that crowds out the newest image is not offload serving.
-        crowded = shaped.media and shaped.media.plan.newest_harmed
-        crowded = crowded and view.text_weight(whole).share_of(cap) > settings.min_fill
-        serves = call.fits(shaped.sent) and not crowded
-        least = view.fixed_weight(view.lead) + view.text_weight(whole[view.starts[-1] :])
-        if (serves and self.cause.futile) or least.share_of(cap) >= 1:
-            return shaped
-        had = call.records.checkpoint
-        recent = yield from recent_attempt(call)
-        if call.records.checkpoint != had:  # another caller was first
-            return (yield from call.work(call.shape))
-        no_room = least.share_of(cap) >= settings.trigger_ratio
-        if recent and (serves or recent.failed or recent.missed or no_room):
-            return shaped
-        return (yield from self.run(shaped))
+def compact(call: Call, before: Planned, cause: Cause, sent_under: Settings) -> Flow[Planned]:
+    """The request after the summary. If there is none, the state has the failure."""
+    state = replace(before.state, summary_tried=True)
+    if not (summary := _summary(call, state, cause, sent_under)):
+        return before
+    is_elsewhere = summary.model is not None or call.context.summarize is not None
+    if summary.model:
+        message = "summary_model is another model: it will miss the cache."
+        call.emit(Event("warning", "summary_model", message))
+    if cause is not MANUAL and _is_workers_repeat(call, before):
+        call.warn_once(reporting.NO_SHARED_STORE)
 
-    def run(self, before: Shaped) -> Flow[Shaped]:
-        """The request after the summary, or as it was if there is none."""
-        call, history = self.main, self.main.history
-        cuts = self._cuts()
-        if not cuts:
-            return before
-        self.was_tried = True
-        if self.other_model:
-            call.warn("summary_model", "summary_model is another model: it will miss the cache.")
-        cut, summary = yield from self._summarise(cuts)
-        if summary is None:
-            self.main_recovery.summary_failed = True
-            return (yield from call.work(call.shape))  # its refusals may have changed the limits
-        made = yield from call.work(lambda: self._checkpoint(before, cut, summary))
-        call.records.checkpoint = yield from call.on_store(lambda: call.records.add(made))
-        call.records.note_attempt(failed=False)
-        after = yield from call.work(call.shape)
-        after.events = [event for event in after.events if event.kind != "checkpoint"]
-        call.emit(self._event(before, after, cut - history.lead))
-        return after
+    summary, result = yield from summarize(
+        call, summary, before.shaped if cause is MANUAL else None
+    )
+    if not is_elsewhere:  # what another summariser rejects says nothing of this model
+        state = replace(summary.state, checkpoint=state.checkpoint)
+    if isinstance(result, Failed):
+        call.emit(Event("warning", "summary_failed", f"No summary could be had ({result.why})."))
+        return (yield from call.work(lambda: _without_summary(call, state, result)))
+    state = replace(state, checkpoint=replace(result.checkpoint, made_at=call.length))
+    after = yield from call.work(lambda: plan(call, state))
+    call.emit(_event(before, after, cause, result.cache_lost))
+    return after
 
-    def _checkpoint(self, before: Shaped, cut: int, summary: str) -> Checkpoint:
-        history = self.main.history
-        made = compact.checkpoint(history, cut, summary, self.main.settings)
-        sent = before if self.cause is MANUAL else self._prefix(history.starts[-1])
-        return replace(made, offloaded=sent.offloaded_after(cut))
 
-    def _cuts(self) -> list[int]:
-        """Where the new history may resume: at the newest step, or a little before it."""
-        call, history = self.call, self.call.history
-        starts, done = history.starts, call.records.checkpoint
-        if self.cause is not MANUAL and history.roles[-1] == "model":
-            starts = starts[:-1]  # a prefill is no step
-        earliest = history.lead + (done.cut if done else 0)
-        cuts = [start for start in starts[::-1][:STEPS_BACK] if start > earliest]
-        window = call.settings.window
-        return cuts[:1] + [c for c in cuts[1:] if window and sum(history.tokens[c:]) < window / 2]
+def _summary(call: Call, state: CallState, cause: Cause, sent_under: Settings) -> Summary | None:
+    history, settings, base = call.history, state.settings, state.checkpoint
+    starts = history.starts
+    if cause is not MANUAL and history.roles[-1] == "model":
+        starts = starts[:-1]  # a prefill is no step
+    earliest, window = history.lead + (base.cut if base else 0), settings.window
+    # At the newest step, or a little before it if the window has no room for the answer.
+    cuts = [start for start in starts[::-1][:STEPS_BACK] if start > earliest]
+    cuts[1:] = [cut for cut in cuts[1:] if window and sum(history.tokens[cut:]) < window / 2]
+    if not cuts:
+        return None
+    # A summary that has seen a prompt is lost when that changes, and so is the cache.
+    sees_prompt = state.prompt_changed_at <= (base.made_at if base else 0)
+    if not sees_prompt and base and base.prompt and not call.names_user:
+        earlier = (each for each in state.checkpoints if not each.prompt and each.cut < base.cut)
+        state = replace(state, checkpoint=next(earlier, None))
+    model = settings.summary_model
+    return Summary(
+        state=state,
+        sent_under=sent_under,
+        cuts=tuple(cuts),
+        sees_prompt=sees_prompt,
+        scale=cause.scale,
+        model=None if model == history.frame.model else model,
+    )
 
-    def _summarise(self, cuts: list[int]) -> Flow[tuple[int, str | None]]:
-        call, problem = self.call, "refused each time"
-        for _ in range(MOST_SENDS):
-            cut, prefix, request = yield from call.work(lambda: self._choose(cuts))
-            settings = call.settings
-            try:
-                if request is None:
-                    self.cache_lost = True
-                    text = yield from call.work(lambda: transcript(prefix.view))  # noqa: B023
-                    words = compact.instruction(settings)
-                    model = settings.summary_model
-                    reply = yield from ask_in_pieces(call, text, words, model, self.capped)
-                else:
-                    reply = yield from ask(call, request)
-            except Exception as error:
-                if (yield from call.work(lambda: self.recovery.learn(error))):  # noqa: F821
-                    continue
-                problem = describe(error)
-                if self.second_try or not is_about_form(error):
-                    if self.cause is MANUAL:
-                        raise
-                    break
-                self.capped = False
-            else:
-                flaw = compact.flaw(reply, sum(prefix.view.sizes[prefix.view.lead :]))
-                if reply and not flaw:
-                    return cut, reply.text
-                problem = f"the reply was {flaw}"
-                if self.second_try:
-                    break
-            self.second_try = True
-        call.warn("summary_failed", f"No summary could be had ({problem}).")
-        return cuts[0], None
 
-    def _prefix(self, cut: int, extremes: Extremes | None = None) -> Shaped:
-        """The history before `cut`, as it was sent."""
-        call, history, under = self.call, self.call.history, self.sent_under
-        # With no record that it came through here, it went whole if it went at all.
-        reserve = under.reserve if self._was_sent(cut) else 0
-        settings = replace(call.settings, limit=under.limit, window=under.window, reserve=reserve)
-        return call.shape(history.with_messages(history.messages[:cut]), settings, extremes)
+def _offload_suffices(planned: Planned) -> bool:
+    """Text that crowds out the newest image is not offload sufficing."""
+    state, shaped, view = planned.state, planned.shaped, planned.shaped.view
+    crowded = shaped.media and shaped.media.plan.newest_harmed
+    text = view.text_weight(range(len(view.messages))).share_of(_cap(planned))
+    return state.fits(shaped.sent) and not (crowded and text > state.settings.min_fill)
 
-    def _was_sent(self, cut: int) -> bool:
-        given = cut - self.call.history.lead
-        return any(trace.given == given for trace in self.call.records.traces)
 
-    def _choose(self, cuts: list[int]) -> tuple[int, Shaped, History | None]:
-        """The cut, the history before it, and its request; None if only pieces will do."""
-        call = self.call
-        for cut in cuts:
-            prefix = self._prefix(cut)
-            if request := self._request(prefix.sent, cut):
-                if self._is_light_enough(prefix, request, cut):
-                    return cut, prefix, request
-                break
-        prefix = self._prefix(cuts[0], Extremes(no_media=True))
-        request = self._request(prefix.sent, cuts[0])
-        most = min(call.settings.limit or inf, self.recovery.refused_bytes - 1)
-        if request is None or request.bytes > most:
-            return cuts[0], prefix, None
-        if prefix.media and prefix.media.plan.out:
-            self.cache_lost = True
-            message = compact.WITHOUT_IMAGES.format(show_size(prefix.view.bytes))
-            call.warn("summary_without_images", message)
-        return cuts[0], prefix, request
+def _could_help(call: Call, planned: Planned) -> bool:
+    state, history = planned.state, call.history
+    if state.fits(planned.shaped.sent):
+        assert planned.cause
+        return not (planned.cause.would_thrash and _offload_suffices(planned))
+    cut = history.answered
+    pinned = tuple(index - history.lead for index in open_steps(history, cut))
+    best = Checkpoint(summary=" ", cut=cut - history.lead, made_at=call.length, pinned=pinned)
+    if cut <= history.lead:
+        return False
+    least = shape(call, replace(state, checkpoint=best)).sent
+    return Weight(least.bytes, least.total_tokens).share_of(_cap(planned)) <= 1
 
-    def _is_light_enough(self, prefix: Shaped, request: History, cut: int) -> bool:
-        if not self._was_sent(cut):
-            if prefix.media and "limit" in prefix.media.plan.causes:
-                return False
-        elif (lesson := self.recovery.lessons.get("limit")) and not lesson.stated:
-            return request.bytes < self.recovery.refused_bytes  # the guess may be far too low
-        return prefix.sent.bytes < compact.image_ceiling(self.call.settings)
 
-    def _request(self, prefix: History, cut: int) -> History | None:
-        """`prefix` with the instruction, if the window leaves room for the answer."""
-        call, settings, format = self.call, self.call.settings, prefix.format
-        words = compact.instruction(settings)
-        tokens = _core.tokens(words) + 10
-        if settings.window:
-            anchored = call.records.anchored_tokens(prefix)
-            tokens += anchored or int(prefix.total_tokens * self.cause.scale)
-        if tokens + 2 * compact.summary_words(settings) > 0.98 * (settings.window or inf):
-            return None
-        prefix = carry_marker(call.history, cut, prefix)
-        request = prefix.with_messages(format.append_user(prefix.messages, words))
-        if self.second_try or format.is_constrained(request.frame.request):
-            self.cache_lost = True
-            if (plain := format.text_only(request.request)) is None:
-                return None
-            request = request.with_request(plain)
-        request = for_model(request, settings.summary_model)
-        return with_output_cap(call, request, tokens, self.capped)
+def _can_wait(planned: Planned, recent: Recent) -> bool:
+    """Whether to go without a summary so soon after the last try. One that cannot fit never can."""
+    view = planned.shaped.view
+    least = view.fixed_weight(view.lead) + view.text_weight(
+        range(view.answered, len(view.messages))
+    )
+    no_room = least.share_of(_cap(planned)) >= planned.state.settings.trigger_ratio
+    in_vain = recent.failed or recent.missed or no_room
+    return _offload_suffices(planned) or (in_vain and planned.state.fits(planned.shaped.sent))
 
-    def _event(self, before: Shaped, after: Shaped, count: int) -> Event:
-        call, trigger = self.main, self.cause.trigger
-        source = trigger.source if trigger else None
-        if source and getattr(call.settings, source) != getattr(call.configured, source):
-            source = f"learned {source}"
-        sizes = f"{show_size(before.view.bytes)} to {show_size(after.sent.bytes)}"
-        return Event(
-            "compact",
-            self.cause.reason,
-            f"Summarised {count} messages ({self.cause.reason}; {sizes}).",
-            count=count,
-            bytes_before=before.view.bytes,
-            bytes_after=after.sent.bytes,
-            tokens_before=call.tokens(before.view),
-            tokens_after=call.tokens(after.sent),
-            trigger=trigger.figure if trigger else None,
-            source=source,
-            cache_lost=self.cache_lost,
-        )
+
+def _cap(planned: Planned) -> Weight:
+    """In estimated tokens."""
+    settings, scale = planned.state.settings, planned.cause.scale if planned.cause else 1
+    return Weight.cap(settings.limit, settings.window and int(settings.window / scale))
+
+
+def _without_summary(call: Call, state: CallState, failed: Failed) -> Planned:
+    """Only a failure that no retry can cure costs the model's oldest replies."""
+    state = replace(state, summary_failure=failed)
+    if failed.unreadable:
+        state = state.knowing(call.history, unreadable=True)
+    planned = plan(call, state)
+    if failed.is_curable or failed.unreadable or state.fits(planned.shaped.sent):
+        return planned
+    view = plan(call, state.knowing(call.history, False, cleared=0)).shaped.view
+    excess = view.fixed_weight(len(view.messages)) - _cap(planned) * state.settings.min_fill
+    end = call.length - (len(view.messages) - replies_to_clear(view, excess))
+    state = state.knowing(call.history, False, cleared=max(0, end), edited_at=call.length)
+    shorter = plan(call, state)
+    return shorter if state.fits(shorter.shaped.sent) else planned
+
+
+def _is_workers_repeat(call: Call, planned: Planned) -> bool:
+    """Whether the previous call needed this summary too, and was made by another process."""
+    history, state = call.history, planned.state
+    if call.context.store.blocking or state.learned or was_sent(call, state, history.answered):
+        return False
+    previous: Shaped = shape(
+        call, state, history.with_messages(history.messages[: history.answered])
+    )
+    return cause_of(state, previous) is not None
+
+
+def _event(before: Planned, after: Planned, cause: Cause, cache_lost: bool) -> Event:
+    state, trigger, view, sent = after.state, cause.trigger, before.shaped.view, after.shaped.sent
+    count = state.checkpoint.cut if state.checkpoint else 0
+    source = trigger.source if trigger else None
+    if source and getattr(state.settings, source) != getattr(state.configured, source):
+        source = f"learned {source}"
+    sizes = f"{show_size(view.bytes)} to {show_size(sent.bytes)}"
+    return Event(
+        "compact",
+        cause.reason,
+        f"Summarised {count} messages ({cause.reason}; {sizes}).",
+        count=count,
+        bytes_before=view.bytes,
+        bytes_after=sent.bytes,
+        tokens_before=state.tokens(view),
+        tokens_after=state.tokens(sent),
+        trigger=trigger.figure if trigger else None,
+        source=source,
+        cache_lost=cache_lost,
+    )

@@ -7,7 +7,8 @@ from bytebudget import _core
 from bytebudget.errors import CompactionError
 from bytebudget.events import log
 from bytebudget.formats import FormatName, format_named, format_of
-from bytebudget.guard.mending import edit_media
+from bytebudget.formats.draft import without
+from bytebudget.guard.mending import Unwanted, edit_media
 from bytebudget.history import compact
 from bytebudget.history.model import History
 from bytebudget.limits.settings import Settings, check_settings, show_size
@@ -29,16 +30,18 @@ def compaction_request(
     history = compact.without_prefill(History.of(body, wire, wire.dialect))
     gone = [media for media in history.media if media.removable]
     if gone and history.bytes >= compact.image_ceiling(settings):
-        log.warning(compact.WITHOUT_IMAGES.format(show_size(history.bytes)))
-        history = edit_media(history, settings, None, gone, ()).history
+        size = show_size(history.bytes)
+        log.warning("The history (%s) is too large to summarise with its images.", size)
+        history = edit_media(history, settings, None, Unwanted(gone)).history
     asking = history.with_messages(
         wire.append_user(history.messages, compact.instruction(settings))
     )
     plain = wire.text_only(asking.request) if wire.is_constrained(body) else None
-    result = wire.for_summary(plain or asking.request, settings.summary_tokens)
-    if settings.limit and (size := asking.measure(result)) > settings.limit:
+    cap = settings.summary_tokens + wire.thinking_budget(body)
+    result = without(wire.for_summary(plain or asking.request, cap), *wire.stream_keys)
+    if settings.limit and (whole := asking.measure(result)) > settings.limit:
         raise CompactionError(
-            f"Even without images the request is {show_size(size)}, over the limit of "
+            f"Even without images the request is {show_size(whole)}, over the limit of "
             f"{show_size(settings.limit)}. Guard.compact summarises such a history in pieces."
         )
     return result

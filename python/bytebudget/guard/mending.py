@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -44,32 +45,38 @@ class MediaEdits:
     """The end of the last call at which something already sent was changed."""
 
 
-def edit_media(
-    history: History,
-    settings: Settings,
-    window: int | None,
-    gone: Collection[Media],
-    refused_ids: Collection[str],
-) -> MediaEdits:
-    """Bring the media of `history` within the settings.
+class Unwanted(NamedTuple):
+    """Media that are left out whatever the size."""
 
-    Args:
-        gone: Media that are left out whatever the size.
-        refused_ids: Content that the provider has refused.
-    """
+    gone: Collection[Media] = ()
+    rejected_ids: Collection[str] = ()
+    unsupported_kinds: Collection[str] = ()
+    moved_on: int = 0
+    """From this index on, what the user attached and the model has not seen stays all the same."""
+
+
+def edit_media(
+    history: History, settings: Settings, window: int | None, given: Unwanted, scope: bytes = b""
+) -> MediaEdits:
+    """Bring the media of `history` within the settings. Downloads are shared within `scope`."""
     edits = MediaEdits(history)
-    unwanted = dict.fromkeys(gone, notes.TO_SAVE_ROOM)
+    unwanted = dict.fromkeys(given.gone, notes.TO_SAVE_ROOM)
     faults: dict[Media, repair.Fault] = {}
     remote: list[Media] = []
+    unseen_from = max(history.answered, given.moved_on)
     for media in history.media:
         if not media.removable or media in unwanted or notes.is_ours(media.text):
             continue
+        is_unseen = media.from_user and media.path[0] >= unseen_from
         fault = _diagnose(history, media, settings)
-        if (
-            (fault and fault.reason == "corrupt")
-            or (refused_ids and notes.content_id(media) in refused_ids)
-            or (media.kind == "document" and _is_oversized(history, media, settings))
-        ):
+        is_rejected = media.kind in given.unsupported_kinds or (
+            given.rejected_ids and notes.content_id(media) in given.rejected_ids
+        )
+        if fault and fault.reason == "corrupt":
+            fault, is_refused = None, not is_unseen or repair.is_plainly_broken(media.data or "")
+        else:
+            is_refused = not is_unseen and _is_oversized(history, media, settings)
+        if is_refused or (is_rejected and not (is_unseen and history.is_newest(media))):
             unwanted[media] = notes.REFUSED
             edits.refused.append(media)
         elif fault:
@@ -79,14 +86,19 @@ def edit_media(
             remote.append(media)
             edits.growth[media] = _growth(media, settings.image_target * 4 // 3, settings)
 
-    plan = plan_offload(history, settings, edits.growth, unwanted, window)
+    downloads = _Downloads(settings, scope)
+    plan = plan_offload(history, settings, edits.growth, unwanted, window, given.moved_on)
     # Nothing is given up for growth that may not come: find out, and plan again.
     doubtful = [media for media, growth in edits.growth.items() if growth > _SLIGHT_GROWTH]
     if doubtful and "limit" in plan.causes:
-        for media, length in _lengths(doubtful, faults, settings).items():
+        for media, length in _lengths(doubtful, faults, downloads).items():
             edits.growth[media] = _growth(media, length, settings)
-        plan = plan_offload(history, settings, edits.growth, unwanted, window)
+        plan = plan_offload(history, settings, edits.growth, unwanted, window, given.moved_on)
     edits.plan, edits.edited_at = plan, max(plan.causes.values(), default=0)
+    for media in edits.refused:
+        # It may have gone out whole for as long as it was the newest.
+        if media.from_user and (first := history.call_of(media.path[0])) <= history.answered:
+            edits.edited_at = max(edits.edited_at, history.call_of(first))
 
     for media, length in plan.shrunk.items():
         assert media.data is not None
@@ -96,11 +108,11 @@ def edit_media(
         _hold_to_tighter_edge(edits, faults, settings)
     remote = [media for media in remote if media not in plan.out]
     if plan.out or faults or remote:
-        _write(edits, faults, _downloads(remote, settings), settings)
+        _write(edits, faults, downloads.of(remote), settings, unseen_from)
     if faults != as_planned and edits.history.bytes > settings.budget:
         # Scaling made files larger, which the plan did not know of.
         tighter = tightened(settings, {"max_image_edge": settings.many_images_edge or 0})
-        return edit_media(history, replace(tighter, many_images=None), window, gone, refused_ids)
+        return edit_media(history, replace(tighter, many_images=None), window, given, scope)
     return edits
 
 
@@ -118,9 +130,13 @@ def _diagnose(
 def _is_oversized(history: History, document: Media, settings: Settings) -> bool:
     most_bytes = tightest(settings.max_document_bytes, settings.max_documents_bytes)
     most_pages = settings.max_pdf_pages
-    return document.data is not None and (
-        (most_bytes is not None and base64_length(document.data) > most_bytes)
-        or (most_pages is not None and history.pages_of(document) > most_pages)
+    return (
+        document.kind == "document"
+        and document.data is not None
+        and (
+            (most_bytes is not None and base64_length(document.data) > most_bytes)
+            or (most_pages is not None and history.pages_of(document) > most_pages)
+        )
     )
 
 
@@ -132,18 +148,25 @@ def _growth(media: Media, length: int, settings: Settings) -> int:
 
 
 def _lengths(
-    images: list[Media], faults: dict[Media, repair.Fault], settings: Settings
+    images: list[Media], faults: dict[Media, repair.Fault], downloads: "_Downloads"
 ) -> dict[Media, int]:
     """The base64 length of each image once it is mended or downloaded."""
+    settings = downloads.settings
 
     def key(media: Media) -> Hashable:
         if media.data is None:
-            return media.url, settings.allow_hosts, settings.image_target, settings.image_formats
+            return (
+                media.url,
+                downloads.scope,
+                settings.allow_hosts,
+                settings.image_target,
+                settings.image_formats,
+            )
         return _core.digest(media.data), faults[media]
 
     def find(media: Media) -> int:
         if media.data is None:
-            return base64_length(_download(media, settings) or "")
+            return base64_length(downloads.get(media) or "")
         mended = repair.mend(media.data, faults[media])
         return base64_length(mended.data) if mended else 0
 
@@ -161,20 +184,28 @@ def _side_by_side(run: Callable[[Media], object], images: list[Media]) -> None:
             list(pool.map(run, images))
 
 
-def _download(media: Media, settings: Settings) -> str | None:
-    from bytebudget.images.remote import download
+class _Downloads:
+    """Each URL is asked for once in a plan, even if its server forbids keeping the answer."""
 
-    return download(media.url or "", settings)
+    def __init__(self, settings: Settings, scope: bytes) -> None:
+        self.settings, self.scope = settings, scope
+        self._uris: dict[str, str | None] = {}
 
+    def get(self, media: Media) -> str | None:
+        from bytebudget.images.remote import download
 
-def _downloads(remote: list[Media], settings: Settings) -> dict[Media, str]:
-    if not remote:
-        return {}
-    from bytebudget.images.remote import fresh
+        if (url := media.url or "") not in self._uris:
+            self._uris[url] = download(url, self.settings, self.scope)
+        return self._uris[url]
 
-    stale = [media for media in remote if not fresh(media.url or "", settings)]
-    _side_by_side(lambda media: _download(media, settings), stale)
-    return {media: uri for media in remote if (uri := _download(media, settings))}
+    def of(self, remote: list[Media]) -> dict[Media, str]:
+        if not remote:
+            return {}
+        from bytebudget.images.remote import fresh
+
+        stale = {m.url: m for m in remote if not fresh(m.url or "", self.settings, self.scope)}
+        _side_by_side(self.get, list(stale.values()))
+        return {media: uri for media in remote if (uri := self.get(media))}
 
 
 def _hold_to_tighter_edge(
@@ -202,6 +233,7 @@ def _write(
     faults: dict[Media, repair.Fault],
     downloads: dict[Media, str],
     settings: Settings,
+    unseen_from: int,
 ) -> None:
     history, plan = edits.history, edits.plan
     format, draft = history.format, Draft(history.messages)
@@ -216,6 +248,9 @@ def _write(
             edits.inlined.append(media)
         elif media in faults and media.data is not None:
             header, mended = history.header(media), repair.mend(media.data, faults[media])
+            is_unseen = media.from_user and media.path[0] >= unseen_from
+            if mended is None and is_unseen and (header is None or header.complete):
+                continue  # only we may be unable to read it
             if mended is None:
                 text = notes.placeholder(media, header, notes.REFUSED, settings.placeholder_bytes)
                 format.replace_media(draft, media, text)

@@ -1,29 +1,42 @@
 """The one path that every request takes, written without I/O."""
 
-from collections.abc import Callable
+import time
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from bytebudget import _core
-from bytebudget.cache import monitor
-from bytebudget.errors import CompactionError, RequestError
+from bytebudget.errors import CompactionError
 from bytebudget.events import Event, log, origin
-from bytebudget.guard import rolling, telemetry
-from bytebudget.guard.background import Job
-from bytebudget.guard.call import Call
-from bytebudget.guard.compaction import Compaction
+from bytebudget.guard import compaction, recording, reporting, rolling, telemetry
+from bytebudget.guard.call import Call, is_heavy
 from bytebudget.guard.context import Context, Endpoint
-from bytebudget.guard.flow import Flow, Send, Work, work
-from bytebudget.guard.recovery import MOST_SENDS, Recovery, Retry
-from bytebudget.guard.replies import Heard, Refused, watch
+from bytebudget.guard.effects import Discard, Flow, Send, Then, Work
+from bytebudget.guard.loading import load
+from bytebudget.guard.outcomes import Accepted, Failure, Outcome, Response, as_it_came
+from bytebudget.guard.planning import Planned, plan
+from bytebudget.guard.recovery import (
+    MOST_SENDS,
+    Recovery,
+    describe,
+    distrusting,
+    giving_up,
+    recover,
+)
 from bytebudget.guard.shaping import Shaped
-from bytebudget.guard.summaries import describe
-from bytebudget.guard.triggers import MANUAL, Cause, cause_of
+from bytebudget.guard.state import CallState
+from bytebudget.guard.triggers import MANUAL
+from bytebudget.history.figures import figures_of
 from bytebudget.history.model import History
-from bytebudget.limits.settings import show_size
+from bytebudget.limits.settings import Settings
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
+
+_SAFE_TOKENS = 1000
+"""No window is smaller."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,206 +61,202 @@ class Fitted:
 
 def fit(context: Context, endpoint: Endpoint, request: object) -> Flow[Fitted]:
     try:
-        call = yield from Call.open(context, endpoint, request)
-        enabled = call.settings.enabled
-        return (yield from call.work(lambda: _fitted(call, call.shape() if enabled else None)))
+        call, state = yield from _open(context, endpoint, request)
+        return (yield from call.work(lambda: _fitted(call, _planned(call, state))))
     except Exception as error:
         size = _core.measure(request)  # what is not even JSON is the caller's to hear of
-        return Fitted(request, size, None, 0, (_unreadable(context, error),))
+        context.warn_once(event := reporting.unreadable(error))
+        return Fitted(request, size, None, 0, (event,))
 
 
 def compact(context: Context, endpoint: Endpoint, request: object) -> Flow[Fitted]:
-    call = yield from Call.open(context, endpoint, request)
-    if not call.settings.enabled:
-        return _fitted(call, None)
-    shaped = yield from call.work(call.shape)
-    if call.history.is_partial:
-        call.warn("server_state", "The server holds part of this history; it cannot be summarised.")
-        return _fitted(call, shaped)
-    recovery = Recovery(call)
-    attempt = Compaction(call, recovery, MANUAL, call.settings)
-    try:
-        shaped = yield from attempt.run(shaped)
-    except Refused as error:
-        raise CompactionError(f"The request for a summary failed ({describe(error)}).") from None
-    if any(event.kind == "compact" for event in call.events):
-        recovery.accepted()
-    return _fitted(call, shaped)
+    call, state = yield from _open(context, endpoint, request)
+    planned = yield from call.work(lambda: _planned(call, state))
+    if call.settings.enabled and call.history.is_partial:
+        message = "The server holds part of this history; it cannot be summarised."
+        call.emit(Event("warning", "server_state", message))
+    elif call.settings.enabled:
+        planned = yield from compaction.compact(call, planned, MANUAL, state.settings)
+        if (failed := planned.state.summary_failure) and (cause := failed.cause):
+            error = cause if isinstance(cause, Exception) else cause.error
+            raise error or CompactionError(f"The request for a summary failed ({failed.why}).")
+        if planned.state.learned:
+            _save(call, planned.state, recording.failed(call, planned.state))
+    return _fitted(call, planned)
 
 
-def send(
-    context: Context, endpoint: Endpoint, request: object, launch: Callable[[Job], None]
-) -> Flow[Any]:
+def send(context: Context, endpoint: Endpoint, request: object) -> Flow[Any]:
     try:
-        call: Call | None = yield from Call.open(context, endpoint, request)
+        call, state = yield from _open(context, endpoint, request)
     except Exception as error:
-        call = None
-        _unreadable(context, error)
-    if call is None or not call.settings.enabled:
-        return (yield Send(request))
+        context.warn_once(reporting.unreadable(error))
+        state = None
+    if state is None or not call.settings.enabled:
+        return as_it_came((yield Send(request)))
     if span := telemetry.start_span(call):
         yield Work(telemetry.load_usage_reader, telemetry.is_reader_missing)
     try:
-        return (yield from _Exchange(call, launch, span).run())
+        outcome = yield from _exchange(call, state, span)
+        if span and not isinstance(outcome, Accepted) and not outcome.error:
+            telemetry.fail_span(span, call, str(outcome.status or "error"))
+        return as_it_came(outcome)
     except BaseException as error:
         if span:
-            telemetry.fail_span(span, call, error)
-        if isinstance(error, Refused):
-            return error.response
+            telemetry.fail_span(span, call, type(error).__qualname__)
         raise
 
 
-class _Exchange:
-    """Fit, send, and go round again for as long as refusals teach something."""
+def _open(context: Context, endpoint: Endpoint, request: object) -> Flow[tuple[Call, CallState]]:
+    call: Call = yield Work(partial(Call, context, endpoint, request), partial(is_heavy, request))
+    if not call.settings.enabled:
+        return call, CallState(configured=call.settings, settings=call.settings)
+    return call, (yield from load(call))
 
-    def __init__(self, call: Call, launch: Callable[[Job], None], span: "Span | None") -> None:
-        self.call, self.launch, self.span = call, launch, span
-        self.recovery = Recovery(call)
-        self.sent_under = call.settings
-        self.has_compacted = False
 
-    def run(self) -> Flow[Any]:
-        call, recovery = self.call, self.recovery
-        shaped = yield from self._prepare()
-        for sends_left in reversed(range(MOST_SENDS)):
-            _announce(call, shaped)
-            try:
-                reply = yield from call.send(shaped.sent, Send(call.request_for(shaped.sent)))
-            except Exception as error:
-                if not (sends_left and (retry := (yield from self._learn(error)))):
-                    raise
-                shaped = yield from self._prepare()
-                if retry.needs == "fewer tokens" and not retry.is_met_by(shaped.sent):
-                    recovery.distrust_estimate(retry.refused)
-                    shaped = yield from self._prepare()
-                if not retry.is_met_by(shaped.sent):
-                    raise
-            else:
-                break
+def _exchange(call: Call, state: CallState, span: "Span | None") -> Flow[Outcome]:
+    """Plan, send, and go round again for as long as rejections teach something."""
+    sent_under = state.settings
+    planned = yield from _prepare(call, state, sent_under)
+    for sends_left in reversed(range(MOST_SENDS)):
+        reporting.announce(call, planned)
+        state, sent = planned.state, planned.shaped.sent
+        request = call.request_for(sent, state.settings)
+        answer: Outcome = yield Send(request, hold=_is_at_risk(state, sent))
+        if isinstance(answer, Accepted):
+            yield from _accept(call, planned, answer, span)
+            return answer
+        outcome = answer
+        recovery = yield Work(partial(_learn, call, state, sent, outcome, sends_left), lambda: True)
+        if not (sends_left and recovery.needs) or call.endpoint.fits_only:
+            break
         try:
-            self._accepted(shaped, reply)
-        except Exception as defect:
-            _log_defect(defect)
-        return reply
-
-    def _learn(self, error: Exception) -> Flow[Retry | None]:
-        try:
-            return (yield from work(lambda: self.recovery.learn(error), lambda: True))
-        except Exception as defect:
-            _log_defect(defect)
-            return None
-
-    def _prepare(self) -> Flow[Shaped]:
-        call = self.call
-        try:
-            shaped, cause = yield from call.work(self._shape)
-            if cause:
-                attempt = Compaction(call, self.recovery, cause, self.sent_under)
-                shaped = yield from attempt.if_due(shaped)
-                self.has_compacted = attempt.was_tried
-            if self._may_lose_text() and not call.fits(shaped.sent):
-                call.go_to_extremes(drop_steps=True)
-                shorter = yield from call.work(call.shape)
-                if call.fits(shorter.sent):
-                    return shorter
-                call.go_to_extremes(drop_steps=False)
-        except Exception as error:
-            call.events.append(_unreadable(call.context, error))
-            return Shaped(call.history, call.history, call.history)
-        return shaped
-
-    def _shape(self) -> tuple[Shaped, Cause | None]:
-        shaped = self.call.shape()
-        may_compact = self.call.settings.strategy == "compact" and not self.has_compacted
-        return shaped, cause_of(self.call, shaped) if may_compact else None
-
-    def _may_lose_text(self) -> bool:
-        return self.call.settings.strategy == "compact" and not self.call.history.is_partial
-
-    def _accepted(self, shaped: Shaped, reply: object) -> None:
-        call, sent = self.call, shaped.sent
-        self.recovery.accepted()
-        prefix = _follow(call, shaped)
-
-        def on_reply(heard: Heard) -> None:
-            try:
-                self._heard(shaped, heard, prefix)
-            except Exception as defect:
-                _log_defect(defect)
-
-        if watch(reply, on_reply):  # the next call may come before this stream is closed
-            call.records.note_accepted(sent, None, call.quirks)
-
-    def _heard(self, shaped: Shaped, heard: Heard, prefix: str | None) -> None:
-        call, sent = self.call, shaped.sent
-        format = heard.format(sent.format)
-        usage = call.record(sent, heard, summary=False, prefix=prefix)
-        tokens = format.input_tokens(usage) if usage and not sent.is_partial else None
-        call.records.note_accepted(sent, tokens, call.quirks)
-        if self.span:
-            telemetry.end_span(self.span, call, sent, format, usage)
-        rolls = call.settings.strategy == "rolling"
-        if rolls and (job := rolling.job_after(call, shaped, heard.reply(format))):
-            self.launch(job)
+            planned = yield from _prepare(call, recovery.state, sent_under)
+            if recovery.needs == "fewer tokens" and not recovery.is_met(sent, planned.shaped.sent):
+                planned = yield from _prepare(
+                    call, distrusting(call, planned.state, sent), sent_under
+                )
+        except GeneratorExit:  # cancelled during a summary, and the retry should not start afresh
+            _save(call, recovery.state, recording.failed(call, recovery.state))
+            raise
+        recovery = recovery._replace(state=planned.state)
+        if not _is_worth_sending(recovery, sent, planned):
+            break
+        yield Discard(outcome)
+    state = giving_up(call, recovery)
+    _save(call, state, recording.failed(call, state))
+    failed = state.summary_failure
+    if failed and failed.is_curable and failed.cause and recovery.kind in _CURED_BY_A_SUMMARY:
+        yield Discard(outcome)
+        if isinstance(failed.cause, Exception):
+            raise failed.cause
+        return failed.cause  # which tells the caller that it is worth trying again
+    return outcome
 
 
-def _follow(call: Call, shaped: Shaped) -> str | None:
-    """Compare with the conversation's last request, and say if the cache has lost by it."""
-    sent, rolls = shaped.sent, call.settings.strategy == "rolling"
-    if call.history.is_partial:
-        return None
-    tail = sent.questions[-1] if rolls and sent.questions else None
-    followed = monitor.follow(call.history, sent, call.records.scope, call.records.chain, tail)
-    if followed is None:
-        return None
-    change, by_guard = followed
-    if change is not monitor.APPENDED:
-        source = "guard" if by_guard else "application"
-        message = f"Against the previous request, this one has {change}; the {source} caused it."
-        call.emit(
-            Event(
-                "prefix",
-                change.verdict,
-                message,
-                count=change.message,
-                source=source,
-                cache_lost=change.diverged,
-            )
-        )
-    return change.verdict
+_CURED_BY_A_SUMMARY = ("body_too_large", "context_overflow")
 
 
-def _announce(call: Call, shaped: Shaped) -> None:
-    for event in shaped.events:
-        call.emit(event)
-    sent, limit, window = shaped.sent, call.settings.limit, call.settings.window
-    over = [f"its {name}" for name in shaped.media.plan.exceeded] if shaped.media else []
-    if limit and sent.bytes > limit:
-        over.append(f"the limit ({show_size(sent.bytes)} of {show_size(limit)})")
-    if window and (tokens := call.tokens(sent)) > window:
-        over.append(f"the window (about {tokens:,} of {window:,} tokens)")
-    if over:
-        message = (
-            f"The smallest allowed version of this request is over {' and '.join(over)}. "
-            "It goes out, and the provider decides."
-        )
-        call.warn("over_limit", message, bytes_after=sent.bytes, trigger=limit)
+def _is_worth_sending(recovery: Recovery, rejected: History, planned: Planned) -> bool:
+    if recovery.kind == "suspected_size" and planned.state.summary_failure:
+        return False  # that was this call's second send into an outage
+    return recovery.is_met(rejected, planned.shaped.sent)
 
 
-def _fitted(call: Call, shaped: Shaped | None) -> Fitted:
-    sent: History = shaped.sent if shaped else call.history
-    if shaped:
-        _announce(call, shaped)
-    limit, tokens = call.settings.limit, call.tokens(sent)
-    return Fitted(call.request_for(sent), sent.bytes, limit, tokens, tuple(call.events))
+def _prepare(call: Call, state: CallState, sent_under: Settings) -> Flow[Planned]:
+    try:
+        planned = yield from call.work(lambda: plan(call, state))
+        may_summarise = not (state.summary_tried or state.overrides.unreadable)
+        if planned.cause and may_summarise and not call.endpoint.fits_only:
+            planned = yield from compaction.compact_if_due(call, planned, sent_under)
+        return planned
+    except Exception as error:
+        call.warn_once(reporting.unreadable(error))
+        return _untouched(call, state)
 
 
-def _unreadable(context: Context, error: Exception) -> Event:
-    # Only our own errors are known not to quote the request.
-    why = str(error) if isinstance(error, RequestError) else f"unexpected shape: {origin(error)}"
-    event = Event("warning", "unreadable", f"The request goes out as it is: {why}.")
-    context.emit(event)
-    return event
+def _is_at_risk(state: CallState, sent: History) -> bool:
+    """Whether the request is larger than any that the endpoint has taken of late."""
+    if sent.bytes < _SAFE_TOKENS or (tokens := state.tokens(sent)) < _SAFE_TOKENS:
+        return False
+    return sent.bytes > state.peak.get("limit", 0) or tokens > (state.peak.get("window") or tokens)
+
+
+def _learn(
+    call: Call, state: CallState, sent: History, failure: Failure, sends_left: int
+) -> Recovery:
+    try:
+        recovery = recover(call, state, sent, failure, sends_left, time.time())
+    except Exception as defect:
+        _log_defect(defect)
+        return Recovery(state)
+    if recovery.needs:
+        call.emit(describe(state, recovery, sent, failure))
+    return recovery
+
+
+def _accept(call: Call, planned: Planned, accepted: Accepted, span: "Span | None") -> Flow[None]:
+    try:
+        prefix = None if call.endpoint.fits_only else reporting.follow_prefix(call, planned)
+        if accepted.listen:  # the next call may come before this stream is closed
+            trace = recording.accepted(call, planned.state, planned.shaped.sent, None)
+            _save(call, planned.state, trace)
+        yield Then(accepted, partial(_complete, call, planned, prefix, span))
+    except Exception as defect:
+        _log_defect(defect)
+
+
+def _complete(
+    call: Call, planned: Planned, prefix: str | None, span: "Span | None", response: Response
+) -> Flow[None]:
+    state, sent = planned.state, planned.shaped.sent
+    try:
+        format = response.format(sent.format)
+        usage = reporting.record_usage(call, state, sent, response, prefix=prefix)
+        if failure := response.rejection():  # too late to retry, so the next call is smaller
+            state = giving_up(call, _learn(call, state, sent, failure, MOST_SENDS - 1))
+            _save(call, state, recording.failed(call, replace(state, certain=state.overrides)))
+        elif not call.endpoint.fits_only:
+            tokens = recording.input_tokens(state, sent, format, usage)
+            trace = recording.accepted(call, state, sent, tokens)
+            _save(call, state, trace, figures_of(sent, state.settings, tokens))
+            if tokens and recording.is_truncated(trace, sent):
+                call.warn_once(reporting.truncated(tokens), call.keys.endpoint)
+        if span:
+            telemetry.end_span(span, call, sent, state.settings, format, usage)
+        rolls = state.settings.strategy == "rolling" and not (failure or call.endpoint.fits_only)
+        if rolls and (job := rolling.job_after(call, planned, response.reply())):
+            yield job
+    except Exception as defect:
+        _log_defect(defect)
+
+
+def _save(call: Call, state: CallState, trace: Any, figures: dict[str, int] | None = None) -> None:
+    store, keys, now = call.context.store, call.keys, time.time()
+    records = recording.trace_records(call, trace)
+    if figures:
+        records |= recording.peak_records(call, store.peek([keys.peaks]), figures, now)
+    if state.learned:
+        records |= recording.limit_records(call, state, store.peek([keys.limits]), now)
+    for key, value in records.items():
+        store.put(key, value)
+
+
+def _planned(call: Call, state: CallState) -> Planned:
+    return plan(call, state) if call.settings.enabled else _untouched(call, state)
+
+
+def _untouched(call: Call, state: CallState) -> Planned:
+    return Planned(
+        replace(state, checkpoint=None), Shaped(call.history, call.history, call.history)
+    )
+
+
+def _fitted(call: Call, planned: Planned) -> Fitted:
+    state, sent = planned.state, planned.shaped.sent
+    if call.settings.enabled:
+        reporting.announce(call, planned)
+    request = call.request_for(sent, state.settings)
+    return Fitted(request, sent.bytes, state.settings.limit, state.tokens(sent), tuple(call.events))
 
 
 def _log_defect(error: Exception) -> None:

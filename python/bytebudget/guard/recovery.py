@@ -1,257 +1,307 @@
-"""What to change after a refusal, so that the next send may pass."""
+"""What a failed send teaches: from one state to the next, with no I/O."""
 
-from dataclasses import dataclass
-from math import inf
-from typing import Literal
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from bytebudget.events import Event
-from bytebudget.formats.media import Media
+from bytebudget.guard.blame import blame
 from bytebudget.guard.call import Call
-from bytebudget.guard.replies import failure, is_hang_up
-from bytebudget.history import notes
+from bytebudget.guard.outcomes import Disconnected, Failure, Rejected
+from bytebudget.guard.state import CallState
+from bytebudget.history.figures import figures_of, lengths
 from bytebudget.history.model import History
-from bytebudget.images import repair
-from bytebudget.images.header import base64_length
-from bytebudget.limits.learned import Lesson
-from bytebudget.limits.refusals import Refusal, classify_error, is_garbled
+from bytebudget.limits.echoes import without_echo
+from bytebudget.limits.learned import LearnedLimit, guess
+from bytebudget.limits.media_faults import MediaFault, media_fault
+from bytebudget.limits.refusals import Refusal, classify_error, mentions
+from bytebudget.limits.settings import SIZES, show_size
 
 MOST_SENDS = 6
 
 _LARGE = 64_000
 """Below this many bytes, a vague error is not put down to size."""
+_OUTAGES = 3
+"""How many calls in a row must fail vaguely before anything is given up for it."""
 _BYTES_A_TOKEN = 100
 """Text has about four. At this many, a request is nearly all media."""
 _MANY_IMAGES = 20
-_MOST_REFUSED = 256
+_SMALL_FILE = 500_000
+"""No provider's cap on one file is known to be lower."""
+_FEW_TOKENS = 8000
 
-_Need = Literal["fewer bytes", "fewer tokens", "a change", "nothing"]
-_NEEDS: dict[str, _Need] = {"body_too_large": "fewer bytes", "context_overflow": "fewer tokens"}
+Need = Literal["fewer bytes", "fewer tokens", "a change"]
+_NEEDS: dict[str, Need] = {"body_too_large": "fewer bytes", "context_overflow": "fewer tokens"}
 
 
-@dataclass(frozen=True)
-class Retry:
-    """What makes another send worth while."""
+class Recovery(NamedTuple):
+    state: CallState
+    kind: str = ""
+    """What the failure was about, if that is anything an edit could cure."""
+    needs: Need | None = None
+    """What makes another send worth while. None if nothing does."""
 
-    refused: History
-    needs: _Need
-
-    def is_met_by(self, next: History) -> bool:
+    def is_met(self, rejected: History, next: History) -> bool:
         if self.needs == "fewer bytes":
-            return next.bytes < self.refused.bytes
+            return next.bytes < rejected.bytes
         if self.needs == "fewer tokens":
-            return next.total_tokens < self.refused.total_tokens
-        return self.needs == "nothing" or next.digests != self.refused.digests
+            return next.total_tokens < rejected.total_tokens
+        changed = (next.digests, next.system) != (rejected.digests, rejected.system)
+        return self.needs is not None and changed
 
 
-class Recovery:
-    """One call's refusals, and what they have taught."""
+def recover(
+    call: Call, state: CallState, sent: History, failure: Failure, sends_left: int, now: float
+) -> Recovery:
+    """Learn what can be learned from the failure of `sent`."""
+    is_largest = sent.bytes > max(_LARGE, *_accepted(state, "limit"))
+    if isinstance(failure, Disconnected):
+        return _after_outage(call, state, sent, is_largest)
+    status, body = failure.status, _own_words(state, sent, failure)
+    refusal = classify_error(status, body)
+    if refusal is None and status == 502:
+        return _after_outage(call, state, sent, is_largest)
+    if state.overrides.outages:
+        state = state.knowing(call.history, outages=0)
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
-        self.lessons: dict[str, Lesson] = {}
-        """To be stored once a request passes under them."""
-        self.refused_bytes: float = inf
-        """The smallest request refused for its bytes."""
-        self.summary_failed = False
-        self._vague_errors = 0
+    lesson = _Lesson(call, state, sent, refusal or Refusal("body_too_large", local=True), now)
+    fault = media_fault(status, body)
+    if sent.has_surrogate and mentions("surrogate", status, body):
+        kind, learned = "surrogate", state.knowing(call.history, rejects_surrogates=True)
+    elif refusal and refusal.kind != "bad_image" and (limited := lesson.limit()):
+        kind, learned = lesson.refusal.kind, limited
+    elif (fault := _fault(refusal, fault)) and (
+        blamed := blame(call, state, sent, fault, str(body), sends_left)
+    ):
+        kind, learned = refusal.kind if refusal else "bad_media", blamed
+    elif not refusal and is_largest and mentions("garbled", status, body):
+        kind, learned = "body_too_large", lesson.lower("limit", certainly=False) or state
+    else:
+        return Recovery(state, refusal.kind if refusal else "bad_media" if fault else "")
+    id = learned.overrides.id or _conversation(call)
+    learned = learned.knowing(call.history, id=id, edited_at=call.length)
+    return Recovery(learned, kind, _NEEDS.get(kind, "a change"))
 
-    def learn(self, error: Exception) -> Retry | None:
-        """Act on the error that the last send met. None if it is one that no edit could cure."""
-        call, sent = self.call, self.call.last_sent
-        status, body = failure(error)
-        unproven = sent.bytes > max(_LARGE, call.records.peak.bytes)
-        refusal = classify_error(status, body)
-        if refusal is None and unproven and is_garbled(status, body):
-            refusal = Refusal("body_too_large", local=True)
-        if refusal is None:
-            vague = status == 502 or (status is None and is_hang_up(error))
-            return self._vague(sent) if vague and unproven and sent.media else None
-        if refusal.kind == "context_overflow" and self._is_about_bytes(refusal, sent):
-            refusal = Refusal("body_too_large")
-        remedy = getattr(self, f"_{refusal.kind}")
-        if not remedy(refusal, sent):
+
+def distrusting(call: Call, state: CallState, rejected: History) -> CallState:
+    """For an overflow that has made no difference, since the estimate is low.
+
+    A summary goes by the provider's token count, but every other edit goes by the estimate.
+    """
+    scale = max(state.overrides.scale, state.tokens(rejected) / rejected.total_tokens)
+    return state.knowing(call.history, scale=round(1.1 * scale, 2))
+
+
+def giving_up(call: Call, recovery: Recovery) -> CallState:
+    """Note that the caller has heard of the rejection, which shows a paste to be one."""
+    state = recovery.state
+    if recovery.kind in ("", "suspected_size") or call.length in state.overrides.rejected_at:
+        return state
+    return state.knowing(call.history, rejected_at=(*state.overrides.rejected_at[-2:], call.length))
+
+
+def describe(before: CallState, recovery: Recovery, sent: History, failure: Failure) -> Event:
+    """For the log: the status, the size, and the limit that is now in use."""
+    settings, learned = recovery.state.settings, recovery.state.learned[len(before.learned) :]
+    if isinstance(failure, Disconnected):
+        how = "closed the connection on"
+    else:
+        how = f"answered {failure.status or 'with an error inside a 200'} to"
+    message = f"The provider {how} a request of {show_size(sent.bytes)} ({recovery.kind})."
+    if recovery.kind == "suspected_size":
+        message += f" So did the {_OUTAGES} calls before it, so content is left out to try again."
+    keys = [limit.setting for limit in learned] or ["limit"]
+    values = {key: value for key in keys if (value := getattr(settings, key)) is not None}
+    if values:
+        shown = (f"{k} = {show_size(v) if k in SIZES else v}" for k, v in values.items())
+        message += f" This conversation now uses {', '.join(shown)}."
+    else:
+        message += " No size limit is in use."
+    if values and learned:
+        keywords = ", ".join(f"{key}={value}" for key, value in values.items())
+        message += f" To make that a setting, pass {keywords}."
+    trigger = next(iter(values.values()), None) if learned else None
+    return Event("recover", recovery.kind, message, bytes_before=sent.bytes, trigger=trigger)
+
+
+def _conversation(call: Call) -> bytes:
+    return call.keys.chain[-1][:8] + call.keys.prompt[:4]
+
+
+def _accepted(state: CallState, key: str) -> list[int]:
+    """What the endpoint has taken of late, and from this conversation."""
+    own = {
+        "limit": [t.bytes for t in state.traces],
+        "window": [t.tokens or 0 for t in state.traces],
+    }
+    return [state.peak.get(key, 0), *own.get(key, ())]
+
+
+def _own_words(state: CallState, sent: History, failure: Rejected) -> Any:
+    """The error, without what it only quotes from the request."""
+    status, body = failure.status, failure.body
+    refusal = classify_error(status, body)
+    if not (refusal or media_fault(status, body) or mentions("garbled", status, body)):
+        return body
+    tokens, figure = state.tokens(sent), refusal.figure if refusal else None
+    if refusal and refusal.unit == "tokens" and figure:
+        is_plausible = tokens + sent.format.allowance(sent.frame.request) > figure / 2
+        is_plausible &= tokens < 2 * figure or figure > _FEW_TOKENS
+    else:
+        is_plausible = tokens > _FEW_TOKENS or sent.bytes > (figure or _LARGE)
+    files = {id(media.data) for media in sent.media}
+    texts = (text for text in _strings(sent.request) if id(text) not in files)
+    return without_echo(status, body, texts, is_plausible)
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _after_outage(call: Call, state: CallState, sent: History, is_largest: bool) -> Recovery:
+    """A 502 or a closed connection is an outage, unless it goes on and on for one large body."""
+    if not is_largest or state.suspects_size:
+        return Recovery(state)
+    before = state.overrides.outages
+    state = replace(state.knowing(call.history, outages=before + 1), suspects_size=True)
+    if before < _OUTAGES or state.summary_failure:
+        return Recovery(state)
+    limit = guess(sent.bytes >> (before - _OUTAGES), ())
+    limit = max(limit, _LARGE, *_accepted(state, "limit"))
+    limits = state.overrides.limits | {"limit": limit}
+    state = state.knowing(call.history, certainly=False, limits=limits, edited_at=call.length)
+    return Recovery(state, "suspected_size", "fewer bytes")
+
+
+def _fault(refusal: Refusal | None, fault: MediaFault | None) -> MediaFault | None:
+    """A rejection that no limit answers may still point at one item."""
+    if refusal is None or (refusal.kind == "bad_image" and fault):
+        return fault
+    if refusal.kind == "bad_image":
+        return MediaFault(("image",), "invalid", where=refusal.where)
+    if refusal.kind in ("image_too_large", "image_dimensions"):
+        return MediaFault(("image",), "unreachable", where=refusal.where)
+    if refusal.kind == "document_too_large":
+        return MediaFault(fault.kinds if fault else ("document",), "invalid", where=refusal.where)
+    return None
+
+
+class _Lesson(NamedTuple):
+    """One rejection, and the state before it. Each method gives the state after, or None."""
+
+    call: Call
+    state: CallState
+    sent: History
+    refusal: Refusal
+    now: float
+
+    def limit(self) -> CallState | None:
+        match self.refusal.kind:
+            case "body_too_large":
+                return self.lower("limit")
+            case "context_overflow":
+                return self._window()
+            case "too_many_images":
+                return self._image_count()
+            case "image_too_large":
+                return self._one_file("max_image_bytes", "image")
+            case "image_dimensions":
+                return self._pixels()
+            case "document_too_large":
+                return self._documents()
+            case "thinking_mismatch":
+                return self._with("bound_thinking", True).state
+            case "bad_image":
+                return None
+
+    def lower(self, key: str, had: int | None = None, certainly: bool = True) -> CallState | None:
+        """Hold a setting below what the request `had`: to the stated figure, or to a guess."""
+        state, figure = self.state, self.refusal.figure
+        had = figures_of(self.sent, state.settings, None).get(key, 0) if had is None else had
+        if key == "limit":
+            state = replace(state, rejected_bytes=min(state.rejected_bytes, had))
+        value = figure if figure and figure < had else guess(had, _accepted(state, key))
+        if not 0 < value < had:
             return None
-        message = f"The provider refused the request ({refusal.kind}); refitting it."
-        call.emit(
-            Event("recover", refusal.kind, message, bytes_before=sent.bytes, trigger=refusal.figure)
-        )
-        return Retry(sent, _NEEDS.get(refusal.kind, "a change"))
+        return self._replace(state=state)._with(key, value, had, certainly).state
 
-    def accepted(self) -> None:
-        if self.lessons:
-            self.call.records.note_lessons(self.call.endpoint.host, self.lessons)
-        if self.summary_failed:  # only now is it known to be no outage of the whole provider
-            self.call.records.note_attempt(failed=True)
+    def _with(self, key: str, value: int, had: int = 0, certainly: bool = True) -> "_Lesson":
+        call, state, refusal = self.call, self.state, self.refusal
+        value = min(value, state.overrides.limits.get(key, value))
+        id = state.overrides.id or _conversation(call)
+        stated = value is True or value == refusal.figure
+        limit = LearnedLimit(value, refusal.kind, stated, self.now, key, had, id, refusal.local)
+        limits = state.overrides.limits | {key: value}
+        state = state.knowing(call.history, certainly, limits=limits)
+        return self._replace(state=replace(state, learned=(*state.learned, limit)))
 
-    def _lower(self, key: str, refusal: Refusal, had: int, *accepted: int) -> bool:
-        """Hold a setting below what the refused request `had`: to the stated figure, or a guess."""
-        stated = refusal.figure is not None and refusal.figure < had
-        value = refusal.figure or 0 if stated else _below(had, *accepted)
-        if value >= had or (value < 1 and not stated):
-            return False
-        # An endpoint that has taken more than this was objecting to something else.
-        if key in ("limit", "window") and (refusal.local or (accepted and had <= max(accepted))):
-            self._keep_to(key, value)
+    def _window(self) -> CallState | None:
+        call, state, sent, figure = self.call, self.state, self.sent, self.refusal.figure
+        tokens, output_cap = state.tokens(sent), sent.format.allowance(sent.frame.request)
+        few = figure is None and tokens < 0.8 * (state.settings.window or 200_000)
+        if few and sent.bytes > max(2**20, _BYTES_A_TOKEN * tokens):
+            return self._replace(refusal=Refusal("body_too_large")).lower("limit")
+        rolls = state.settings.strategy == "rolling"
+        if sent.is_partial or (rolls and state.least_tail) or tokens < (figure or 0) <= output_cap:
+            return None
+        if figure:
+            after: CallState | None = self._with("window", figure, max(tokens, figure + 1)).state
         else:
-            self._teach(key, value, refusal, stated)
-        return True
-
-    def _keep_to(self, key: str, value: int, allowance: int = 0) -> None:
-        """Lower the limit or the window for this conversation alone."""
-        call = self.call
-        call.tighten({key: value})
-        own = {"window": value, "allowance": allowance} if key == "window" else {"limit": value}
-        call.quirks = replace(call.quirks, **own)
-
-    def _teach(self, key: str, value: int, refusal: Refusal, stated: bool) -> None:
-        self.lessons[key] = Lesson(value, refusal.kind, stated)
-        self.call.tighten({key: value})
-
-    def _accepted_bytes(self) -> list[int]:
-        records = self.call.records
-        return [records.peak.bytes, *(trace.bytes for trace in records.traces)]
-
-    def _vague(self, sent: History) -> Retry:
-        """A 502 or a closed connection: by chance the first time, perhaps for size the second."""
-        self._vague_errors += 1
-        if self._vague_errors == 1:
-            return Retry(sent, "nothing")
-        if self.call.settings.strategy == "compact":  # no text is given up on a suspicion
-            self.call.settings = replace(self.call.settings, strategy="offload")
-        self.call.tighten({"limit": _below(sent.bytes, *self._accepted_bytes())})
-        message = "The connection failed twice on the largest request yet; offloading media."
-        self.call.emit(Event("recover", "suspected_size", message, bytes_before=sent.bytes))
-        return Retry(sent, "fewer bytes")
-
-    def _is_about_bytes(self, refusal: Refusal, sent: History) -> bool:
-        tokens, window = self.call.tokens(sent), self.call.settings.window
-        few = refusal.figure is None and tokens < 0.8 * (window or 200_000)
-        return few and sent.bytes > max(2**20, _BYTES_A_TOKEN * tokens)
-
-    def _body_too_large(self, refusal: Refusal, sent: History) -> bool:
-        self.refused_bytes = min(self.refused_bytes, sent.bytes)
-        return self._lower("limit", refusal, sent.bytes, *self._accepted_bytes())
-
-    def _context_overflow(self, refusal: Refusal, sent: History) -> bool:
-        call = self.call
-        if sent.is_partial:
-            return False
-        tokens, anchored = call.tokens(sent), call.records.anchored_tokens(sent)
-        accepted = [call.records.peak.tokens, *(t.tokens or 0 for t in call.records.traces)]
-        if call.settings.strategy == "rolling":
-            if call.extremes.least_tail:
-                return False
-            call.go_to_extremes(least_tail=True)
-        if refusal.figure is None:
-            if not self._lower("window", refusal, tokens, *accepted):
-                return False
-        else:
-            self._teach("window", refusal.figure, refusal, stated=True)
-        if tokens <= (call.settings.window or 0):
+            after = self.lower("window", tokens)
+        if after and tokens <= (after.settings.window or 0):
             # By our count it fitted. Either the reply's allowance takes up the rest, which will
             # last, or the estimate was low, which the next reported count mends.
-            room = max(1, tokens * 3 // 4, _below(tokens, *accepted))
-            call.tighten({"window": room})
-            if anchored or call.settings.strategy == "offload":
-                self._keep_to("window", room, call.allowance)
-        return True
+            room = max(1, guess(tokens, _accepted(state, "window")))
+            lasts = bool(state.anchored_tokens(sent)) or state.settings.strategy == "offload"
+            after = after.knowing(call.history, room=room, output_cap=output_cap if lasts else None)
+        return after and replace(after, least_tail=rolls)
 
-    def distrust_estimate(self, refused: History) -> None:
-        """For an overflow that has made no difference, since the estimate is low.
+    def _image_count(self) -> CallState | None:
+        lesson, images, figure = self, len(self.sent.images), self.refusal.figure
+        documents = sum(m.kind == "document" and m.text is None for m in self.sent.media)
+        if documents and (figure or images) >= images:
+            lesson = lesson._with("documents_count_as_images", True)
+            if figure and figure >= images + documents:  # so it is their pages that count
+                lesson = lesson._with("max_pdf_pages", figure)
+        return lesson.lower("max_images")
 
-        A summary goes by the provider's token count, but every other edit goes by the estimate.
-        """
-        call = self.call
-        scale = max(call.quirks.scale, call.tokens(refused) / refused.total_tokens)
-        call.quirks = replace(call.quirks, scale=round(1.1 * scale, 2))
+    def _one_file(self, key: str, kind: str) -> CallState | None:
+        """None if no inline file can be the one that is too large."""
+        media = [item for item in self.sent.media if item.kind == kind and item.text is None]
+        is_all_inline = all(item.data for item in media)
+        least = self.refusal.figure or (0 if is_all_inline else _SMALL_FILE)
+        largest = max(lengths(media), default=0)
+        if largest <= least and not (is_all_inline and largest):
+            return None
+        return None if kind == "image" and self.state.settings.images == "off" else self.lower(key)
 
-    def _too_many_images(self, refusal: Refusal, sent: History) -> bool:
-        count = len(sent.images)
-        documents = [m for m in sent.media if m.kind == "document" and m.text is None]
-        if documents and (cap := refusal.figure or count) >= count:
-            self._teach("documents_count_as_images", True, refusal, stated=False)
-            if refusal.figure and cap >= count + len(documents):  # so it is their pages that count
-                self._teach("max_pdf_pages", cap, refusal, stated=False)
-            count = sum(sent.images_in(media, self.call.settings) for media in sent.media)
-        return self._lower("max_images", refusal, count, self.call.records.peak.images)
+    def _pixels(self) -> CallState | None:
+        refusal, images = self.refusal, self.sent.images
+        key = "max_image_patches" if refusal.unit == "patches" else "max_image_edge"
+        had = figures_of(self.sent, self.state.settings, None).get(key, 0)
+        could_be_remote = had <= (refusal.figure or 2000) and not all(item.data for item in images)
+        if could_be_remote or self.state.settings.images == "off":
+            return None
+        if refusal.many and key == "max_image_edge":
+            many = max(1, min(_MANY_IMAGES, len(images) - 1))
+            return self._with("many_images", many).lower("many_images_edge", had)
+        return self.lower(key, had)
 
-    def _image_too_large(self, refusal: Refusal, sent: History) -> bool:
-        suspects = self._suspects(refusal, sent)
-        lengths = [base64_length(m.data) for m in suspects if m.data and m.repairable]
-        if lengths and self.call.settings.images != "off":
-            return self._lower("max_image_bytes", refusal, max(lengths))
-        return self._blame([media for media in suspects if not media.data] or suspects)
-
-    def _image_dimensions(self, refusal: Refusal, sent: History) -> bool:
-        suspects = sent.images if refusal.many else self._suspects(refusal, sent)
-        sizes = [(h.width, h.height) for h in map(sent.header, suspects) if h]
-        if not sizes or self.call.settings.images == "off":
-            return self._blame(self._suspects(refusal, sent))
-        if refusal.unit == "patches":
-            patches = max(-(-width // 32) * -(-height // 32) for width, height in sizes)
-            return self._lower("max_image_patches", refusal, patches)
-        if refusal.many:
-            many = max(1, min(_MANY_IMAGES, len(sent.images) - 1))
-            self._teach("many_images", many, refusal, stated=False)
-        key = "many_images_edge" if refusal.many else "max_image_edge"
-        return self._lower(key, refusal, max(map(max, sizes)))
-
-    def _bad_image(self, refusal: Refusal, sent: History) -> bool:
-        suspects = self._suspects(refusal, sent)
-        broken = [
-            media
-            for media in suspects
-            if media.data is not None
-            and repair.mend(media.data, repair.suspect(media.data, sent.header(media))) is None
-        ]
-        if not broken and suspects and not (refusal.where or self.call.records.last):
-            # With no accepted request to go by, the newest first, then the newer half of the rest.
-            broken = (
-                suspects[-1:] if not self.call.quirks.refused else suspects[len(suspects) // 2 :]
-            )
-        return self._blame(broken or suspects)
-
-    def _document_too_large(self, refusal: Refusal, sent: History) -> bool:
-        documents = [media for media in sent.media if media.kind == "document"]
-        if refusal.unit == "documents":
-            return self._lower("max_documents", refusal, len(documents))
-        pages = sum(map(sent.pages_of, documents))
-        if refusal.unit == "pages" and pages > (refusal.figure or 0):
-            return self._lower("max_pdf_pages", refusal, pages)
-        lengths = [base64_length(media.data) for media in documents if media.data]
-        if refusal.unit != "pages" and lengths:
-            if max(lengths) <= (refusal.figure or 0) < sum(lengths):
-                return self._lower("max_documents_bytes", refusal, sum(lengths))
-            return self._lower("max_document_bytes", refusal, max(lengths))
-        return self._blame([m for m in documents if not sent.pages_of(m)][-1:])
-
-    def _thinking_mismatch(self, refusal: Refusal, sent: History) -> bool:
-        call, history = self.call, self.call.history
-        self._teach("bound_thinking", True, refusal, stated=True)
-        call.quirks = replace(call.quirks, unsigned=len(history.messages) - history.lead)
-        return True
-
-    def _suspects(self, refusal: Refusal, sent: History) -> list[Media]:
-        """The images that the error names, or else those since the last accepted request."""
-        images = [media for media in sent.images if media.removable]
-        indices = {m: tuple(k for k in m.path if isinstance(k, int)) for m in images}
-        for depth in range(len(refusal.where), 0, -1):
-            if named := [m for m in images if indices[m][:depth] == refusal.where[:depth]]:
-                return named
-        history, last = self.call.history, self.call.records.last
-        new = len(history.messages) - history.lead - last.given if last else inf
-        return [m for m in images if m.path[0] >= len(sent.messages) - new] or images
-
-    def _blame(self, culprits: list[Media]) -> bool:
-        """Leave these out, here and on this conversation's later calls."""
-        call = self.call
-        ids = [notes.content_id(media) for media in culprits]
-        call.quirks = replace(call.quirks, refused=(*call.quirks.refused, *ids)[-_MOST_REFUSED:])
-        return bool(ids)
-
-
-def _below(refused: int, *accepted: int) -> int:
-    """Half of what was refused, or the largest smaller figure accepted if that is more."""
-    return max(refused // 2, *(figure for figure in accepted if figure < refused), 0)
+    def _documents(self) -> CallState | None:
+        figure, documents = (
+            self.refusal.figure or 0,
+            [m for m in self.sent.media if m.kind == "document"],
+        )
+        if self.refusal.unit == "documents":
+            return self.lower("max_documents", len(documents))
+        if self.refusal.unit == "pages":
+            pages = sum(map(self.sent.pages_of, documents))
+            return self.lower("max_pdf_pages", pages) if pages > figure else None
+        if max(lengths(documents), default=0) <= figure < sum(lengths(documents)):
+            return self.lower("max_documents_bytes")
+        return self._one_file("max_document_bytes", "document")

@@ -1,149 +1,194 @@
-"""Reading what a call gave back, whichever client made it, without holding any of it up."""
+"""From what a client returned or raised to an `Outcome`."""
 
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from bytebudget.formats import FORMATS, read_reply
-from bytebudget.formats.base import Format, Reply
-from bytebudget.formats.draft import Json, dig
-from bytebudget.guard.codec import parsed
-from bytebudget.guard.streams import Begun, Entered, Tap, events_in, response_of
+from bytebudget.formats.draft import dig
+from bytebudget.formats.errors import is_lifecycle, is_ping
+from bytebudget.guard.codec import as_object
+from bytebudget.guard.effects import Send, off_loop
+from bytebudget.guard.outcomes import Accepted, Disconnected, Failure, Outcome, Rejected, Response
+from bytebudget.guard.streams import Tap
+from bytebudget.guard.taps import body_of, is_lazy, response_of
 
-_USAGE_EVENTS = 4
-_ALIKE = {"openai-chat": "choices", "anthropic": "type"}
-_HANG_UPS = ("ReadError", "WriteError", "RemoteProtocolError", "ConnectionClosedError")
+HOLD_SECONDS = 2.0
+"""For how long a stream is kept from its reader, in case a size error comes first."""
+_PING_SECONDS = 0.05
+"""A ping ends the hold, unless more is already on its way."""
 
-
-class Refused(Exception):
-    """An error response that `call` returned, where an SDK would have raised."""
-
-    def __init__(self, response: Any) -> None:
-        self.response = response
-
-
-def is_error(reply: Any) -> bool:
-    """Whether `call` has returned an error response, or just its body."""
-    if isinstance(reply, dict):
-        return bool(reply.get("error")) and not (reply.get("choices") or reply.get("output"))
-    status = None if hasattr(type(reply), "model_dump") else getattr(reply, "status_code", None)
-    return isinstance(status, int) and status >= 400
+_HANG_UPS = (
+    *("ReadError", "WriteError", "RemoteProtocolError"),
+    *("ConnectionClosedError", "ServerDisconnectedError"),
+)
+_RESPONSE_FIELDS = ("response", "body", "details", "request_info", "fp")
 
 
-def failure(error: Exception) -> tuple[int | None, Any]:
-    """The HTTP status and the body of an error that any of the usual clients raised."""
+def receive(reply: Any, send: Send) -> Outcome:
+    manager = reply if _is_manager(reply, "__enter__") else None
+    reading = _Reading(manager.__enter__() if manager else reply, send, manager, False)
+    if tap := reading.tap:
+        try:
+            for enough, seconds in () if tap.is_async else reading.stages(tap):
+                tap.read_ahead(enough, seconds)
+        except BaseException:
+            reading.close()
+            raise
+    outcome = reading.outcome()
+    if send.summary:
+        reading.close()
+    return outcome
+
+
+async def areceive(reply: Any, send: Send) -> Outcome:
+    manager = reply if _is_manager(reply, "__aenter__") else None
+    reading = _Reading(await manager.__aenter__() if manager else reply, send, manager, True)
+    if tap := reading.tap:
+        try:
+            for stage in reading.stages(tap):
+                read = partial(tap.aread_ahead if tap.is_async else tap.read_ahead, *stage)
+                await (read() if tap.is_async else off_loop(read))  # type: ignore[misc]
+        except BaseException:
+            await reading.aclose()
+            raise
+    outcome = reading.outcome()
+    if send.summary:
+        await reading.aclose()
+    return outcome
+
+
+class _Reading:
+    """One reply, from its arrival until it is known to be accepted or not."""
+
+    def __init__(self, reply: Any, send: Send, manager: Any, is_async: bool) -> None:
+        self.send, self.manager, self.is_async = send, manager, is_async
+        self.is_lazy = is_lazy(reply)
+        self.reply, body = body_of(reply, send.summary, is_async)
+        self.tap = body if isinstance(body, Tap) else None
+        self.events = body if isinstance(body, list) else []
+        self.status = None
+        if not isinstance(reply, dict) and not hasattr(type(reply), "model_dump"):
+            self.status = _status(getattr(reply, "status_code", None))
+
+    def stages(self, tap: Tap) -> Iterator[tuple[Callable[[], bool], float | None]]:
+        """How far to read ahead of the caller, and for how long at most."""
+        if self.send.summary or self.status:
+            yield (lambda: False), None
+            return
+        if self.is_lazy:
+            yield (lambda: bool(tap.ahead)), None
+        if not self.send.hold:
+            return
+
+        def seen() -> Iterator[Any]:
+            return (as_object(event) or {} for event in tap.events())
+
+        def answered() -> bool:
+            return tap.content().lstrip()[:1] in (b"{", b"[") or not all(map(is_lifecycle, seen()))
+
+        sees_pings = response_of(self.reply) is self.reply  # the SDKs' streams swallow them
+        deadline = time.monotonic() + HOLD_SECONDS
+        yield (lambda: answered() or (sees_pings and any(map(is_ping, seen())))), HOLD_SECONDS
+        if not (tap.reader or tap.ended or answered()):
+            yield answered, min(_PING_SECONDS, max(0, deadline - time.monotonic()))
+
+    def outcome(self) -> Outcome:
+        tap, entered = self.tap, _AsyncEntered if self.is_async else _Entered
+        reply = entered(self.manager, self.reply) if self.manager else self.reply
+        if self.status:
+            body = tap.content() if tap else getattr(self.reply, "text", "")
+            return self._rejected(Rejected(self.status, body), reply)
+        if tap and tap.reader:
+            return Accepted(reply, listen=tap.listen)
+        if tap and tap.error and (self.send.summary or (self.is_lazy and not tap.ahead)):
+            raise tap.error
+        response = Response(tap.events() if tap else self.events)
+        failure = failure_of(tap.error) if tap and tap.error else response.rejection()
+        if isinstance(failure, Rejected):
+            return self._rejected(failure, reply)
+        if tap and not self.send.summary:
+            return Accepted(reply, listen=tap.listen)
+        return Accepted(reply, response)
+
+    def _rejected(self, failure: Rejected, reply: Any) -> Rejected:
+        """If the caller gets it after all, the error comes out of `reply` as it would have."""
+        close = None if self.send.summary else self.aclose if self.is_async else self.close
+        return Rejected(failure.status, failure.body, reply=reply, close=close)
+
+    def close(self) -> None:
+        if self.manager:
+            self.manager.__exit__(None, None, None)
+        if self.tap and not self.tap.is_async:
+            self.tap.close()
+
+    async def aclose(self) -> None:
+        if self.manager:
+            await self.manager.__aexit__(None, None, None)
+        if self.tap:
+            await self.tap.aclose()
+
+
+def failure_of(error: Exception) -> Failure | None:
+    """What a client's exception says of the provider. None for the application's own."""
+    if any(kind.__name__ == "HTTPException" for kind in type(error).__mro__):
+        return _hang_up(error)  # web frameworks raise these to answer their own clients
     response = getattr(error, "response", None)
-    if isinstance(response, Mapping):  # botocore's, or an error's body that `call` returned
-        return dig(response, "ResponseMetadata", "HTTPStatusCode"), response.get("Error", response)
-    statuses = (getattr(error, name, None) for name in ("status_code", "code", "status"))
-    found = (s for s in (getattr(response, "status_code", None), *statuses) if isinstance(s, int))
-    text = None
+    if isinstance(response, Mapping) and "Error" in response:  # botocore's
+        status = _status(dig(response, "ResponseMetadata", "HTTPStatusCode"))
+        return Rejected(status, response["Error"], error)
+    is_response = any(hasattr(error, name) for name in _RESPONSE_FIELDS)
+    names = ("status_code", "code", "status") if is_response else ("status_code",)
+    codes = (getattr(response, "status_code", None), *(getattr(error, n, None) for n in names))
+    status = next(filter(None, map(_status, codes)), None)
+    body = getattr(error, "body", None)
+    if not status and not (body and hasattr(error, "request")):  # an SDK's, from inside a stream
+        return _hang_up(error)
     with suppress(Exception):  # a streamed body may not have been read
         text = getattr(response, "text", None)
-    body = text if text and isinstance(text, str) else getattr(error, "body", None)
-    return next(found, None), body or getattr(error, "details", None) or str(error)
+        body = text if text and isinstance(text, str) else body
+    return Rejected(status, body or getattr(error, "details", None) or str(error), error)
 
 
-def is_hang_up(error: BaseException | None) -> bool:
-    """Whether the connection was made and then closed."""
+def _status(code: object) -> int | None:
+    return code if isinstance(code, int) and 400 <= code < 600 else None
+
+
+def _hang_up(error: Exception) -> Disconnected | None:
+    cause: BaseException | None = error
     for _ in range(8):
-        if error is None:
+        if cause is None:
             break
-        if type(error).__name__ in _HANG_UPS or isinstance(
-            error, ConnectionResetError | BrokenPipeError
+        if type(cause).__name__ in _HANG_UPS or isinstance(
+            cause, ConnectionResetError | BrokenPipeError
         ):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
-
-
-@dataclass(slots=True)
-class Heard:
-    """A finished reply: a body, or a stream's events, parsed only as far as they are needed."""
-
-    body: Json | None = None
-    events: list[Any] | None = None
-
-    def usage(self, format: Format) -> Json | None:
-        if self.events is None:
-            return format.usage(self.body) if self.body else None
-        ends = self.events[:1] + self.events[1:][-_USAGE_EVENTS:]
-        found = filter(None, map(format.usage, _parsed(ends)))
-        # Later events give running totals, or null for what has not changed.
-        return {k: v for usage in found for k, v in usage.items() if v is not None} or None
-
-    def reply(self, format: Format) -> Reply | None:
-        if self.events is not None:
-            return format.streamed(_parsed(self.events))
-        return read_reply(self.body) if self.body else None
-
-    def format(self, guess: Format) -> Format:
-        """A request of plain text can be Chat or Anthropic alike. Its reply tells which."""
-        if guess.name not in _ALIKE:
-            return guess
-        body = self.body or dig(_parsed((self.events or [])[:1]), 0) or {}
-        return next((FORMATS[name] for name, key in _ALIKE.items() if key in body), guess)
-
-
-def _parsed(events: list[Any]) -> list[Json]:
-    bodies = [_object(e) if isinstance(e, bytes) else _plain(e) for e in events]
-    return list(filter(None, bodies))
-
-
-def _object(text: bytes) -> Json | None:
-    body = parsed(text)
-    return body if isinstance(body, dict) else None
-
-
-def _plain(reply: Any) -> Json | None:
-    if isinstance(reply, dict):
-        return reply
-    if hasattr(reply, "model_dump"):
-        body: Json = reply.model_dump(by_alias=True, exclude_none=True, warnings=False)
-        return body
+            return Disconnected(error)
+        cause = cause.__cause__ or cause.__context__
     return None
 
 
-def watch(reply: Any, done: Callable[[Heard], None]) -> bool:
-    """Call `done` once `reply` is whole. Returns whether that is still to come."""
-    source = _source(reply)
-    if isinstance(source, Tap):
-        return source.listen(lambda events: done(_heard(events)))
-    done(_heard(events_in(source)) if isinstance(source, bytes) else Heard(source))
-    return False
+def _is_manager(reply: object, enter: str) -> bool:
+    """Those of the SDKs and of contextlib. Responses and streams can be entered too."""
+    return type(reply).__name__.endswith("Manager") and hasattr(reply, enter)
 
 
-def _source(reply: Any) -> Json | bytes | Tap | None:
-    """A reply's body, or a tap on it if it is still to be read."""
-    if isinstance(reply, Entered):
-        reply = reply.stream
-    if isinstance(reply, dict):
-        # boto3 has what is unread under one of these keys, on top of a urllib3 response.
-        stream = reply.get("stream") or reply.get("body")
-        if (raw := getattr(stream, "_raw_stream", None)) is None:
-            return reply
-        reader = {"read": Tap.read} if hasattr(stream, "read") else {"stream": Tap.iterate}
-        return Tap().on(raw, close=Tap.close, **reader)
-    if body := _plain(reply):
-        return body
-    if isinstance(reply, Begun):
-        return reply.tap
-    if hasattr(reply, "async_segments"):  # inside google-genai
-        if isinstance(reply.response_stream, list):
-            return "".join(reply.response_stream).encode()
-        return Tap().on(reply, segments=Tap.iterate, async_segments=Tap.aiterate)
-    if hasattr(reply, "completion_stream"):  # LiteLLM's, which converts its provider's events
-        return Tap().on_iterator(reply)
-    response = response_of(reply)
-    if getattr(response, "is_stream_consumed", True) is False and not response.is_closed:
-        readers = {"iter_bytes": Tap.iterate, "aiter_bytes": Tap.aiterate}
-        return Tap().on(response, close=Tap.close, aclose=Tap.aclose, **readers)
-    content = getattr(response, "_content", None)  # `.content` could read a stream to its end
-    if content is False:  # how requests marks a stream
-        return Tap().on(response, iter_content=Tap.iterate, close=Tap.close)
-    return content if isinstance(content, bytes) else None
+class _Entered:
+    """A context manager that has been entered, since it sends its request only then."""
+
+    def __init__(self, manager: Any, stream: Any) -> None:
+        self._manager, self._stream = manager, stream
+
+    def __enter__(self) -> Any:
+        return self._stream
+
+    def __exit__(self, *error: object) -> Any:
+        return self._manager.__exit__(*error)
 
 
-def _heard(events: list[Any]) -> Heard:
-    return Heard(dig(_parsed(events), 0)) if len(events) == 1 else Heard(events=events)
+class _AsyncEntered(_Entered):
+    async def __aenter__(self) -> Any:
+        return self._stream
+
+    async def __aexit__(self, *error: object) -> Any:
+        return await self._manager.__aexit__(*error)

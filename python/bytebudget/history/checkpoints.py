@@ -1,40 +1,97 @@
 """A summary that stands for the start of a history, and the history that results."""
 
-import re
-from collections.abc import Iterable
-from functools import lru_cache
+from itertools import groupby
 
 import msgspec
 
+from bytebudget.formats.draft import Json
+from bytebudget.history import notes
 from bytebudget.history.model import History
+from bytebudget.history.quotes import Quotes
+from bytebudget.history.weight import GRAIN, Weight
 
-_LONG_REPLY = 400
-_ID = re.compile(r"[A-Za-z0-9]{16,}")
 
-
-class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
+class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """As stored. Positions count from the first message after the system prompt."""
 
-    text: str
+    summary: str = ""
+    text: str = ""
+    """Version 0.1 stored this instead: for compaction, with its heading and its quotes."""
     cut: int
     """How many messages it replaces."""
     made_at: int
     """How many messages the first request that used it had."""
+    caused_at: int = 0
+    cause: bytes = b""
+    """The length and the hash of the request that it was made for."""
+    prompt: bytes = b""
+    """The hash of the system prompt and the tools that its writer saw, if it saw any."""
     rolling: bool = False
     pinned: tuple[int, ...] = ()
     """Replaced messages that stay all the same."""
     offloaded: tuple[tuple[int, str], ...] = ()
     """Media after the cut that had been offloaded already: position and content id."""
+    unseen_chars: int = 0
+    unseen_media: int = 0
+    """What its writer was not shown."""
 
-    def apply(self, history: History) -> History:
-        """System, the summary, what is pinned, and all after the cut."""
-        lead, messages = history.lead, history.messages
+    def apply(self, history: History, room: Weight, cap: Weight) -> tuple[History, Quotes]:
+        """The system prompt, the summary, what is kept beside it, and all after the cut.
+
+        Args:
+            room: For what is kept beside the summary.
+            cap: For the whole request.
+        """
+        lead, messages, format = history.lead, history.messages, history.format
         cut = lead + self.cut
+        quotes = Quotes(history, room.at_most(self._left_for_quotes(history, cap)))
+        first = min([*history.questions[:1], cut])
+        prompt = [i for i in range(lead, first) if history.roles[i] == "system"]
+        pinned = {lead + index for index in self.pinned}.difference(prompt)
+        replaced = [index for index in range(first, cut) if index not in pinned]
+        pinned.update(quotes.instructions(replaced))
+
         # What is pinned may not open a history, so it follows the first thing the user says.
         resume = history.call_of(cut) if self.rolling else cut
-        opening = messages[cut:resume] if self.rolling else [history.format.user_message(self.text)]
-        pinned = [messages[lead + index] for index in self.pinned]
-        return history.with_messages([*messages[:lead], *opening, *pinned, *messages[resume:]])
+        if self.rolling:
+            opening = messages[cut:resume]
+        else:
+            opening = [format.user_message(self.text or self._content(quotes, replaced))]
+        before, after = ([messages[i] for i in sorted(some)] for some in (prompt, pinned))
+        kept = [*messages[:lead], *before, *opening, *after, *messages[resume:]]
+        return history.with_messages(kept), quotes
+
+    def _left_for_quotes(self, history: History, cap: Weight) -> Weight:
+        """The quotes give way to the step that the first call to use this had to carry."""
+        lead, end = history.lead, min(len(history.messages), history.lead + self.made_at)
+        needed = history.fixed_weight(lead) + history.text_weight(range(lead + self.cut, end))
+        for media in history.media:
+            if media.from_user and lead + self.cut <= media.path[0] < end:
+                needed += Weight(media.size, history.tokens_of(media))
+        return (cap * (1 - 4 * GRAIN)).left_by(needed + history.weigh(self.summary))
+
+    def _content(self, quotes: Quotes, replaced: list[int]) -> str | list[Json]:
+        words = quotes.users_words(replaced)
+        gaps = {
+            "Its writer did not see {} characters of them.": self.unseen_chars,
+            "Its writer did not see {} of their images or files.": self.unseen_media,
+            "{} of the system messages did not fit beside it.": quotes.lost_instructions,
+            "{} of the user's messages did not fit beside it.": quotes.lost_messages,
+        }
+        heading = " ".join(
+            [
+                f"{notes.PREFIX} {self.cut} earlier messages were replaced by this summary.",
+                *(gap.format(count) for gap, count in gaps.items() if count),
+            ]
+        )
+        sections = [f"{heading}]\n{notes.escaped(self.summary)}", *words]
+        parts: list[Json] = []
+        for is_text, run in groupby(sections, lambda section: isinstance(section, str)):
+            if is_text:
+                parts.append(quotes.history.format.text_part("\n\n".join(map(str, run))))
+            else:
+                parts += (part for part in run if isinstance(part, dict))
+        return parts if len(parts) > 1 else str(parts[0]["text"])
 
 
 def open_steps(history: History, cut: int) -> list[int]:
@@ -65,75 +122,3 @@ def open_steps(history: History, cut: int) -> list[int]:
         reached += linked[step] - staying
         staying |= linked[step]
     return sorted(index for step in staying for index in step if index < cut)
-
-
-def instructions(history: History, indices: Iterable[int], most: int) -> list[int]:
-    """The system messages among `indices` that still hold: the latest, up to `most` characters.
-
-    One without text changes the tools or the settings, and always holds.
-    """
-    format, messages = history.format, history.messages
-    distinct = {
-        history.digests[index]: index
-        for index in indices
-        if history.roles[index] == "system" and not format.is_fleeting(messages[index])
-    }
-    holding = []
-    for index in sorted(distinct.values(), reverse=True):
-        if (chars := len(format.text(messages[index]))) <= most:
-            holding.append(index)
-            most -= chars
-    return holding[::-1]
-
-
-def pinned(history: History, cut: int, most: int) -> tuple[int, ...]:
-    """What a summary of the messages before `cut` cannot stand for."""
-    lead = history.lead
-    staying = {*instructions(history, range(lead, cut), most), *open_steps(history, cut)}
-    return tuple(index - lead for index in sorted(staying))
-
-
-def first_unique(history: History) -> int:
-    """The index from which on a history can only be one conversation's.
-
-    A summariser reads the system prompt. So a summary of anything before this message serves only
-    under the same prompt: two users may well have typed the same, and been answered the same.
-    An application's greeting, or its one worked example, is long but not unique.
-    """
-    asked, long_replies = False, 0
-    for index, role in enumerate(history.roles):
-        if role != "model":
-            asked = asked or role != "system"
-        elif asked:
-            long_replies += _is_long(history, index)
-            if long_replies == 2 or _is_stamped(history, index):
-                return index
-    return len(history.messages)
-
-
-def is_unique(history: History, index: int) -> bool:
-    """Whether no other conversation is likely to have this message."""
-    is_reply = history.roles[index] == "model"
-    return is_reply and (_is_stamped(history, index) or _is_long(history, index))
-
-
-def _is_long(history: History, index: int) -> bool:
-    return (
-        history.sizes[index] > _LONG_REPLY
-        and len(history.format.text(history.messages[index])) >= _LONG_REPLY
-    )
-
-
-def _is_stamped(history: History, index: int) -> bool:
-    """Whether it has a provider's id or signature."""
-    format, message = history.format, history.messages[index]
-    return format.is_signed(message) or any(
-        _looks_random(str(id)) for id, _ in format.calls(message)
-    )
-
-
-@lru_cache(1024)
-def _looks_random(call_id: str) -> bool:
-    """Providers' ids do; counters such as "call_0" or "functions.click:3" do not."""
-    run = _ID.search(call_id.replace("-", ""))
-    return bool(run and len(set(run[0])) >= 10 and sum(map(str.isdigit, run[0])) >= 2)

@@ -23,8 +23,6 @@ _BASE64_PER_TOKEN = 500  # of speech at 128 kbit/s; a rough figure that an ancho
 class Frame:
     """All of a request but its messages."""
 
-    __slots__ = ("bytes", "dialect", "format", "model", "request", "system", "tokens", "tools")
-
     def __init__(self, request: Json, format: Format, dialect: Dialect, model: str) -> None:
         self.request = request
         self.format = format
@@ -38,12 +36,12 @@ class Frame:
         system = [{"content": request[key]} for key in format.system_keys if request.get(key)]
         tools = [{"content": request[key]} for key in format.tool_keys if request.get(key)]
         self.system = self.tools = b""
-        self.tokens = 0
+        self.tokens, self.has_surrogate = 0, False
         if system or tools:
             survey = _core.survey(system + tools, format.layout, *dialect)
             self.system = b"".join(survey.digests[: len(system)])
             self.tools = b"".join(survey.digests[len(system) :])
-            self.tokens = sum(survey.tokens)
+            self.tokens, self.has_surrogate = sum(survey.tokens), survey.has_surrogate
 
 
 class History:
@@ -67,10 +65,9 @@ class History:
         self._survey = survey
 
         self.roles = roles = [self.format.role(message) for message in messages]
-        for path, _, _ in survey.media:
-            # Where results take only text, agents send a tool's image as the user.
-            if (index := path[0]) and roles[index] == "user" and roles[index - 1] == "tool":
-                roles[index] = "tool"
+        self.media = [media for part in survey.media for media in self.format.media(*part)]
+        if self.media and not self.format.results_hold_images:
+            self._find_tools_images()
         self.lead = 0
         """How many system messages open the history."""
         while self.lead < len(roles) and roles[self.lead] == "system":
@@ -83,11 +80,38 @@ class History:
         """How many messages each call had, from the first to this one."""
 
         self._headers: dict[Media, Header | None] = {}
+        newest = self.starts[-1] if self.starts else len(messages)
+        for media in self.media:
+            index, key, *inner = (*media.path, None)
+            if roles[index] == "model":
+                # The latest signed reply has to go back exactly as it came.
+                media.removable &= index < newest or not self.format.is_signed(messages[index])
+            elif roles[index] == "user":
+                media.from_user = True
+            elif self.format.results_hold_images and key == self.format.content_key:
+                part = messages[index][key][inner[0]]
+                media.from_user = self.format.is_users(messages[index], part)
+
+    def _find_tools_images(self) -> None:
+        """Where results take only text, agents send each tool's image as the user."""
+        roles, results = self.roles, 0
+        others = {media.path[0] for media in self.media if media.kind != "image"}
+        for index in sorted({media.path[0] for media in self.media} - others):
+            if index and roles[index] == "user" and roles[index - 1] == "tool":
+                if self.format.role(self.messages[index - 1]) == "tool":
+                    results = 1
+                    while results < index and roles[index - 1 - results] == "tool":
+                        results += 1
+                if results:
+                    roles[index], results = "tool", results - 1
 
     @classmethod
     def of(cls, request: Json, format: Format, dialect: Dialect, model: str = "") -> "History":
         """Both containers are copied: the caller may append while a stream is still watched."""
-        return cls(Frame(dict(request), format, dialect, model), list(format.messages(request)))
+        history = cls(Frame(dict(request), format, dialect, model), list(format.messages(request)))
+        if not isinstance(request.get(format.history_key), list):  # a string, for one message
+            history.bytes = history.measure(request)
+        return history
 
     def with_messages(self, messages: list[Json]) -> "History":
         return History(self.frame, messages)
@@ -103,15 +127,38 @@ class History:
     def is_partial(self) -> bool:
         return self.format.is_partial(self.frame.request)
 
-    @cached_property
-    def media(self) -> list[Media]:
-        found = [media for part in self._survey.media for media in self.format.media(*part)]
-        newest = self.starts[-1] if self.starts else len(self.messages)
-        for media in found:
-            # The latest signed reply has to go back exactly as it came.
-            if (index := media.path[0]) >= newest and self.roles[index] == "model":
-                media.removable &= not self.format.is_signed(self.messages[index])
-        return found
+    @property
+    def has_surrogate(self) -> bool:
+        return self._survey.has_surrogate or self.frame.has_surrogate
+
+    @property
+    def answered(self) -> int:
+        """How many messages the model has replied to. A prefill is no reply."""
+        replies = self.starts[:-1] if self.roles[-1:] == ["model"] else self.starts
+        return replies[-1] if replies else 0
+
+    def is_newest(self, media: Media) -> bool:
+        """Whether it is in the user's newest message, and the model has not answered that."""
+        later = self.roles[media.path[0] + 1 :] if media.path[0] >= self.answered else ["user"]
+        return media.from_user and "user" not in later
+
+    def user_text(self, index: int) -> str:
+        """What the user wrote in a message, also beside a tool's result."""
+        is_users = self.roles[index] in ("user", "tool")
+        return self.format.text(self.messages[index]) if is_users else ""
+
+    def moved_on(self, rejected: list[int]) -> int:
+        """The index before which a user message that cannot fit may be cut.
+
+        One later user message does not show that the user has moved on, since an attachment and
+        its question often come as two. It does after a rejection, of a request with one of
+        these numbers of messages, or once the model has replied to it.
+        """
+        users = (i for i in reversed(range(len(self.roles))) if self.roles[i] == "user")
+        last, before_last = next(users, 0), next(users, 0)
+        if last < self.answered:
+            return last
+        return max([before_last, *(end for end in rejected if end <= last)])
 
     @property
     def images(self) -> list[Media]:
@@ -165,7 +212,8 @@ class History:
 
     def images_in(self, media: Media, settings: Settings) -> int:
         """What `media` counts for against a cap on images. Text counts for nothing."""
-        if media.kind == "document" and media.text is None and settings.documents_count_as_images:
+        counts = settings.documents_count_as_images and settings.max_images != 0
+        if media.kind == "document" and media.text is None and counts:
             return max(1, self.pages_of(media) if settings.max_pdf_pages is not None else 1)
         return media.kind == "image"
 

@@ -1,9 +1,11 @@
 """What the model is told in place of what was left out. All of it starts with `PREFIX`."""
 
 import re
+from collections.abc import Callable
 
 from bytebudget import _core
 from bytebudget.formats.media import Media
+from bytebudget.history.weight import NOTHING, Weight
 from bytebudget.images.header import Header
 
 PREFIX = "[bytebudget:"
@@ -12,11 +14,17 @@ REFUSED = "left out, as the provider would refuse it"
 RESCALED_BYTES = 256
 """Room for the note beside a rescaled image."""
 
+_MARKER = re.compile(r"[\[［](?=\W{0,3}bytebudget)", re.IGNORECASE)
 _MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
 
 
 def is_ours(text: str | None) -> bool:
     return text is not None and text.startswith(PREFIX)
+
+
+def escaped(text: str) -> str:
+    """`text` with nothing in it that could pass for a note of the guard's."""
+    return _MARKER.sub("(", text)
 
 
 def content_id(media: Media) -> str:
@@ -37,7 +45,7 @@ def placeholder(media: Media, header: Header | None, why: str, most: int) -> str
         return f"{PREFIX} {media.kind} left out, id {content_id(media)}]"
     if media.name and room > 16:
         name = media.name.encode(errors="replace")[: min(room - 8, 200)].decode(errors="ignore")
-        return f"{head}, from {name}{tail}"
+        return f"{head}, from {escaped(name)}{tail}"
     return head + tail
 
 
@@ -65,6 +73,22 @@ def fair_share(lengths: list[int], total: int) -> int:
             return share
         total -= length
     return max(lengths, default=0)
+
+
+def longest_within(
+    texts: list[str], room: Weight, weigh: Callable[[str], Weight], each: Weight = NOTHING
+) -> int:
+    """The length to which `texts` must be `shortened` to fit in `room`, with `each` on top."""
+    lengths = [len(text) for text in texts]
+    room, most = room - each * len(texts), max(lengths, default=0)
+    # The ends of a text may be denser than its middle was, so one round is not always enough.
+    while (
+        most
+        and (share := sum((weigh(shortened(t, most)) for t in texts), NOTHING).share_of(room)) > 1
+    ):
+        total = sum(min(length, most) for length in lengths)
+        most = min(fair_share(lengths, int(total / share * 0.99)), int(most * 0.99))
+    return most
 
 
 def characters_left_out(count: int) -> str:

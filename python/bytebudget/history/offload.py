@@ -4,14 +4,16 @@ There is no state. The history is replayed call by call, and each call's decisio
 what that call held, so any process gets the decisions that the earlier calls made.
 """
 
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 from itertools import accumulate
+from math import inf
 from operator import sub
 
 from bytebudget import _core
-from bytebudget.forking import cached_property
 from bytebudget.formats.media import Media
 from bytebudget.history import notes
 from bytebudget.history.model import History
@@ -22,6 +24,7 @@ from bytebudget.limits.vision import image_tokens
 _STAND_IN_BYTES = 256  # the tiny image, and the message around the note
 _PART_TOKENS = 12
 _SMALLEST_IMAGE = 8_000  # base64 characters; below that a screenshot tells the model nothing
+_SMALLEST_ATTACHMENT = 32_000  # below that, the figures on a receipt would be misread
 
 
 @dataclass
@@ -40,6 +43,8 @@ class Plan:
     """The count caps that the request is over all the same."""
     newest_harmed: bool = False
     """Whether this call's newest image had to shrink or go."""
+    unseen: list[Media] = field(default_factory=list)
+    """The user's attachments that went before the model had seen them."""
 
 
 class _Gauge:
@@ -51,7 +56,7 @@ class _Gauge:
         per_message: Iterable[int],
         gain: Callable[[Media], int],
         cap: int,
-        ceiling: int | None = None,
+        ceiling: float | None = None,
         base: int = 0,
     ) -> None:
         self.name = name
@@ -63,8 +68,12 @@ class _Gauge:
         self.ceiling = cap if ceiling is None else ceiling
         """Past this, protected media go too."""
         self.freed = 0
-        self.queues: tuple[deque[Media], deque[Media]] = (deque(), deque())
-        """The images and the other media that a batch may take, oldest first."""
+        self.offered = self.counted = 0
+        """What the first `counted` candidates could free in all."""
+        self.queues: tuple[list[int], list[int]] = ([], [])
+        """The images and the other media that a batch may take, as heaps of candidates."""
+        self.first, self.latest = deque[int](), deque[int]()
+        """What came with the user's first and latest turns, which no batch takes."""
 
     def discount(self, gains: Mapping[Media, int]) -> None:
         """Take off what never went out, from the call at which it came."""
@@ -84,6 +93,7 @@ def plan_offload(
     growth: Mapping[Media, int],
     unwanted: Mapping[Media, str],
     window: int | None,
+    moved_on: int = 0,
 ) -> Plan:
     """Decide for the last call of `history`, by way of every call before it.
 
@@ -91,26 +101,34 @@ def plan_offload(
         growth: The bytes that repair will add to an image, or take from it, at most.
         unwanted: Media that go whatever the size, each with the reason to give.
         window: A cap on the estimated tokens.
+        moved_on: The index before which an attachment that cannot fit may go unseen.
     """
-    replay = _Replay(history, settings, growth)
-    plan = replay.run(unwanted, window)
+    replay = _Replay(history, settings, growth, unwanted, moved_on)
+    plan = replay.run(window)
     replay.gauges.clear()  # they refer back to it, and a cycle would keep the history in memory
     return plan
 
 
 class _Replay:
-    def __init__(self, history: History, settings: Settings, growth: Mapping[Media, int]) -> None:
-        self.history = history
-        self.settings = settings
-        self.growth = dict(growth)
+    def __init__(
+        self,
+        history: History,
+        settings: Settings,
+        growth: Mapping[Media, int],
+        unwanted: Mapping[Media, str],
+        moved_on: int,
+    ) -> None:
+        self.history, self.settings = history, settings
+        self.growth, self.unwanted, self.moved_on = dict(growth), unwanted, moved_on
+        self.candidates = [m for m in history.media if m.removable and not notes.is_ours(m.text)]
         self.plan = Plan()
         self.placeholders: dict[Media, str] = {}
         self.left: dict[Media, int] = {}
         """The bytes that stay where each piece of media was."""
         self.gauges: list[_Gauge] = []
 
-    def run(self, unwanted: Mapping[Media, str], window: int | None) -> Plan:
-        history = self.history
+    def run(self, window: int | None) -> Plan:
+        history, unwanted = self.history, self.unwanted
         gauges = list(self._gauges(window))
         for media, why in unwanted.items():
             self._placeholder(media, why)
@@ -121,31 +139,39 @@ class _Replay:
         self.gauges = [gauge for gauge in gauges if gauge.totals[-1] > gauge.cap]
         if not self.gauges:
             return self.plan
-        ends = history.ends
-        for gauge in self.gauges:
-            for media in self.candidates:
-                if media.path[0] not in self.task:
-                    gauge.queues[media.kind != "image"].append(media)
+        ends = [end for end in history.starts if end <= history.answered] + history.ends[-1:]
+        places = [media.path[0] for media in self.candidates]
+        arrived = turns = 0
         for call, end in enumerate(ends):
+            new = range(arrived, arrived := bisect_left(places, end, arrived))
+            earlier, turns = turns, bisect_left(history.questions, end, turns)
             self.plan.newest_harmed = False
             for gauge in self.gauges:
+                if turns > earlier:
+                    self._new_turn(gauge)
+                for number in new:
+                    if history.roles[places[number]] == "user":
+                        gauge.latest.append(number)
+                    else:
+                        self._queue(gauge, number)
                 if gauge.load(end) > gauge.cap:
                     self._batch(gauge, ends, call)
                 if gauge.load(end) > gauge.ceiling:
-                    self._last_resort(gauge, ends, call)
+                    self._last_resort(gauge, end, new)
         over = (gauge.name for gauge in self.gauges if gauge.load(ends[-1]) > gauge.cap)
         self.plan.exceeded = [name for name in over if name not in ("limit", "window")]
         return self.plan
 
-    @cached_property
-    def candidates(self) -> list[Media]:
-        return [m for m in self.history.media if m.removable and not notes.is_ours(m.text)]
+    def _queue(self, gauge: _Gauge, number: int) -> None:
+        heappush(gauge.queues[self.candidates[number].kind != "image"], number)
 
-    @cached_property
-    def task(self) -> range:
-        """The first user turn."""
-        first = self.history.questions[:1]
-        return range(first[0], self.history.call_of(first[0])) if first else range(0)
+    def _new_turn(self, gauge: _Gauge) -> None:
+        task_end = self.history.call_of(self.history.questions[0])
+        while gauge.latest:
+            if self.candidates[number := gauge.latest.popleft()].path[0] < task_end:
+                gauge.first.append(number)
+            else:
+                self._queue(gauge, number)
 
     def _gauges(self, window: int | None) -> Iterable[_Gauge]:
         history, settings = self.history, self.settings
@@ -186,9 +212,11 @@ class _Replay:
         uncounted = history.bytes - base - sum(sizes)
         for media, change in self.growth.items():
             sizes[media.path[0]] += change
-        ceiling = settings.limit - max(grain - 1, uncounted) if settings.limit else None
-        cap = settings.budget if ceiling is None else min(settings.budget, ceiling)
-        return _Gauge("limit", sizes, self._saving, cap, ceiling, base)
+        # With no limit known, nothing says that protected media would be rejected.
+        ceiling = settings.limit - max(grain - 1, uncounted) if settings.limit else inf
+        return _Gauge(
+            "limit", sizes, self._saving, int(min(settings.budget, ceiling)), ceiling, base
+        )
 
     def _placeholder(self, media: Media, why: str = notes.TO_SAVE_ROOM) -> str:
         if media not in self.placeholders:
@@ -235,8 +263,10 @@ class _Replay:
         end, target = ends[call], self._target(gauge, ends, call)
         protected = ends[max(0, call - self.settings.protected_turns)]
         for queue in gauge.queues:
-            while queue and queue[0].path[0] < protected and gauge.load(end) > target:
-                media = queue.popleft()
+            while queue and gauge.load(end) > target:
+                if (media := self.candidates[queue[0]]).path[0] >= protected:
+                    break
+                heappop(queue)
                 if self._gain(gauge, media) > 0:
                     self._leave_out(media, gauge, end)
 
@@ -249,56 +279,104 @@ class _Replay:
         grown = gauge.totals[ends[call]] - gauge.totals[ends[call - calls]]
         return max(floor, gauge.cap - settings.target_turns * grown / max(1, calls))
 
-    def _last_resort(self, gauge: _Gauge, ends: list[int], call: int) -> None:
+    def _last_resort(self, gauge: _Gauge, end: int, arrivals: range) -> None:
         """Give up as little of the protected media as makes the request fit."""
-        end, newest_step = ends[call], ends[max(0, call - 1)]
-        recent = dict.fromkeys(media for queue in gauge.queues for media in _before(queue, end))
-        task = [m for m in _before(self.candidates, min(end, self.task.stop)) if m not in recent]
-        order = [m for m in recent if m.path[0] < newest_step] + task
-        order += [m for m in recent if m.path[0] >= newest_step]
-        gains = {media: gain for media in order if (gain := self._gain(gauge, media)) > 0}
-        images = [media for media in gains if media.kind == "image"]
-        newest = max(reversed(images), key=lambda media: media.path[0], default=None)
-        if newest:
-            gains[newest] = gains.pop(newest)
+        for media in self.candidates[gauge.counted : arrivals.stop]:
+            gain = self._gain(gauge, media) if media in self.unwanted else gauge.gain(media)
+            gauge.offered += max(0, gain)
+        gauge.counted = arrivals.stop
+        room = gauge.ceiling - (gauge.totals[end] - gauge.offered)
 
+        new = [
+            m for m in self.candidates[arrivals.start : arrivals.stop] if self._gain(gauge, m) > 0
+        ]
+        asks_for_removal = gauge.name == "max_images" and gauge.cap == 0
+        kept = [media for media in new if media.from_user and not asks_for_removal]
+        if self._least(gauge, kept) > room:
+            kept = [media for media in kept if media.path[0] >= self.moved_on]
+        if self._least(gauge, kept) > room and (kept or gauge.name == "max_images"):
+            return  # nothing that may go would help, so the provider decides
+        self._shrink(gauge, kept, room, end, _SMALLEST_ATTACHMENT)
+        room -= sum(self._gain(gauge, media) for media in kept)
+
+        rest = dict.fromkeys(new)
+        for media in kept:
+            del rest[media]
+        images = [media for media in rest if media.kind == "image"]
+        newest = max(reversed(images), key=lambda media: media.path[0], default=None)
+        last = sorted(rest, key=lambda media: media is newest)
         # What cannot fit even alone must not take the others with it.
-        room = gauge.ceiling - (gauge.load(end) - sum(gains.values()))
-        if room < 0 and gauge.name == "max_images":
-            return  # the provider refuses it whatever goes
-        for media in sorted(gains, key=lambda media: gains[media] <= room):
+        too_large = [media for media in last if self._gain(gauge, media) > room]
+        for media in self._in_order(gauge, too_large, arrivals.start, last, end):
+            if self._gain(gauge, media) > 0:
+                self.plan.newest_harmed |= media is newest
+                if not (
+                    media is newest and self._shrink(gauge, [media], room, end, _SMALLEST_IMAGE)
+                ):
+                    self._leave_out(media, gauge, end)
+                    self.plan.unseen += [media] * (media.from_user and media in rest)
             if gauge.load(end) <= gauge.ceiling:
                 break
-            self.plan.newest_harmed |= media is newest
-            if not (media is newest and self._shrink(gauge, media, room, end)):
-                self._leave_out(media, gauge, end)
-        for queue in gauge.queues:
-            while queue and queue[0].path[0] < end and self._gain(gauge, queue[0]) <= 0:
-                queue.popleft()
 
-    def _shrink(self, gauge: _Gauge, media: Media, room: int, end: int) -> bool:
-        settings = self.settings
-        can = settings.images != "off" and media.repairable and self.history.header(media)
-        room -= gauge.ceiling - gauge.cap + notes.RESCALED_BYTES
-        length = min(room, settings.image_target * 4 // 3)
-        if gauge.name != "limit" or not can or not media.data or length < _SMALLEST_IMAGE:
+    def _in_order(
+        self, gauge: _Gauge, first: list[Media], new: int, last: list[Media], end: int
+    ) -> Iterator[Media]:
+        """What the last resort takes: `first`, the candidates before `new`, and `last`."""
+        if gauge.load(end) <= gauge.ceiling:
+            return
+        yield from first
+        for queue in gauge.queues:
+            while queue and queue[0] < new:
+                yield self.candidates[heappop(queue)]
+        while gauge.first:
+            yield self.candidates[gauge.first.popleft()]
+        # The model is still working on the user's latest turn: a smaller copy beats none.
+        if gauge.name == "limit" and 0 < len(gauge.latest) < gauge.cap / _SMALLEST_ATTACHMENT:
+            latest = [self.candidates[number] for number in gauge.latest if number < new]
+            latest = [media for media in latest if media not in self.plan.out]
+            excess = gauge.load(end) - gauge.ceiling
+            room = sum(self._gain(gauge, media) for media in latest) - excess
+            if self._shrink(gauge, latest, room, end, _SMALLEST_ATTACHMENT):
+                return
+        while gauge.latest and gauge.latest[0] < new:
+            yield self.candidates[gauge.latest.popleft()]
+        yield from last
+
+    def _can_shrink(self, gauge: _Gauge, media: Media) -> bool:
+        can = gauge.name == "limit" and self.settings.images != "off" and media.repairable
+        return can and self.history.header(media) is not None
+
+    def _least(
+        self, gauge: _Gauge, media: list[Media], smallest: int = _SMALLEST_ATTACHMENT
+    ) -> int:
+        """What these weigh with each image at its smallest."""
+        gains = ((self._gain(gauge, item), self._can_shrink(gauge, item)) for item in media)
+        return sum(min(gain, smallest) if shrinks else gain for gain, shrinks in gains)
+
+    def _shrink(
+        self, gauge: _Gauge, media: list[Media], room: float, end: int, smallest: int
+    ) -> bool:
+        """Compress the images among `media` so that all fit in `room`, if that can be done."""
+        gains = {item: self._gain(gauge, item) for item in media}
+        if sum(gains.values()) <= room:
+            return True
+        if self._least(gauge, media, smallest) > room:
             return False
-        change = length - base64_length(media.data) + notes.RESCALED_BYTES
-        gauge.freed += self.growth.get(media, 0) - change
-        self.growth[media] = change
-        self.plan.shrunk[media] = length
-        self.plan.causes[gauge.name] = end
+        images = [item for item in media if self._can_shrink(gauge, item)]
+        room -= sum(gains.values()) - sum(map(gains.__getitem__, images))
+        share = notes.fair_share(
+            [gains[item] for item in images], int(room - gauge.ceiling + gauge.cap)
+        )
+        share = max(smallest, min(share, self.settings.image_target * 4 // 3))
+        for item in images:
+            if gains[item] > share and item.data:
+                length = share - notes.RESCALED_BYTES
+                change = length - base64_length(item.data) + notes.RESCALED_BYTES
+                gauge.freed += self.growth.get(item, 0) - change
+                self.growth[item], self.plan.shrunk[item] = change, length
+                self.plan.causes[gauge.name] = end
         return True
 
 
 def _document_bytes(media: Media) -> int:
     return base64_length(media.data) if media.kind == "document" and media.data else 0
-
-
-def _before(media: Iterable[Media], end: int) -> list[Media]:
-    found = []
-    for item in media:
-        if item.path[0] >= end:
-            break
-        found.append(item)
-    return found

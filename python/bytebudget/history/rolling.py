@@ -1,47 +1,24 @@
 """A chat as a short summary, a bounded tail, and the current question."""
 
-import re
 from bisect import bisect_left
 from dataclasses import dataclass
 
 from bytebudget.formats.draft import Draft, Path
 from bytebudget.history import notes
-from bytebudget.history.checkpoints import instructions
 from bytebudget.history.cuts import as_text
 from bytebudget.history.model import History
+from bytebudget.history.quotes import Quotes
+from bytebudget.history.weight import Weight
 from bytebudget.limits.settings import Settings
 
 UNKNOWN_WINDOW = 128_000
-INSTRUCTION_CHARS = 4000
-"""How much of the system messages in mid-history outlives the turns around them."""
 HEADING = f"{notes.PREFIX} summary of the earlier conversation.]"
 
 _INSTRUCTION = (
     notes.PREFIX + " Summarise the above for the assistant that will go on with this chat, in at "
     "most {chars} characters and in the user's language. Use four short sections: questions "
-    "asked; conclusions given; facts the user supplied; open points. Write nothing else.]"
+    "asked; conclusions given; facts the user supplied; open points.{form}]"
 )
-
-_MONTH = (
-    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|(?-i:May)|june?|july?|aug(?:ust)?"
-    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
-)
-_DAY = r"\d{1,2}(?:st|nd|rd|th)?"
-_REDACTIONS = {
-    "dates": "(?ia)"
-    + "|".join(
-        (
-            r"(?<!\d)\d{4}[-/.]\d{1,2}[-/.]\d{1,2}(?!\d)",
-            r"(?<![\d.])\d{1,2}(?:[-/]\d{1,2}[-/]\d\d|[-/.]\d{1,2}[-/.]\d{4})(?!\d)",
-            rf"\b{_MONTH} (?:{_DAY}(?:,? \d{{4}})?|\d{{4}})\b",
-            rf"\b{_DAY} (?:of )?{_MONTH}(?:,? \d{{4}})?\b",
-            r"(?:\d{2,4} ?年 ?)?\d{1,2} ?月 ?\d{1,2} ?[日号]|\d{4} ?年 ?\d{1,2} ?月",
-        )
-    ),
-    "times": r"(?ia)(?<![\d:])\d{1,2}(?:(?::\d\d){1,2}(?: ?[ap]\.?m\b)?| ?[ap]\.?m\b"
-    r"| ?[点时](?: ?\d{1,2} ?分|半)?)",
-    "emails": r"(?a)[\w.+'-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})+",
-}
 
 
 def history_budget(window: int | None) -> int:
@@ -49,15 +26,16 @@ def history_budget(window: int | None) -> int:
     return min(40_000, max(4_000, int(((window or UNKNOWN_WINDOW) - 60_000) * 1.5)))
 
 
-def instruction(settings: Settings) -> str:
-    return _INSTRUCTION.format(chars=settings.summary_chars)
+def is_due(chars: int, settings: Settings) -> bool:
+    return chars > min(settings.tail_chars, history_budget(settings.window))
 
 
-def finished(summary: str, settings: Settings) -> str:
-    """A model's summary as it is stored: scrubbed, and no longer than it may be."""
-    for pattern in settings.redact:
-        summary = re.sub(_REDACTIONS.get(pattern, pattern), "[redacted]", summary)
-    summary, most = summary.strip(), settings.summary_chars
+def instruction(settings: Settings, form: str) -> str:
+    return _INSTRUCTION.format(chars=settings.summary_chars, form=form)
+
+
+def trimmed(summary: str, settings: Settings) -> str:
+    most = settings.summary_chars
     return summary if len(summary) <= most else summary[: most - 1] + "…"
 
 
@@ -70,14 +48,18 @@ class Tail:
     """Characters cut from long messages."""
     dropped: int
     """Whole messages dropped."""
+    lost_instructions: int = 0
 
 
-def bounded(history: History, summary: str | None, settings: Settings, least: bool) -> Tail:
+def bounded(
+    history: History, summary: str | None, settings: Settings, least: bool, room: Weight
+) -> Tail:
     """Hold the messages before the current question to the budget, and give it the summary.
 
     Args:
         history: What is left after the checkpoint.
         least: Keep only the last question and answer.
+        room: For the system messages among those that are dropped.
     """
     format, lead, questions = history.format, history.lead, history.questions
     if not questions:
@@ -96,8 +78,9 @@ def bounded(history: History, summary: str | None, settings: Settings, least: bo
             dropped.update(span)
             total -= sum(chars[span.start : span.stop])
 
-    carried = instructions(history, sorted(dropped), INSTRUCTION_CHARS)
-    preface = [f"{HEADING}\n{summary}"] if summary else []
+    quotes = Quotes(history, room)
+    carried = quotes.instructions(sorted(dropped))
+    preface = [f"{HEADING}\n{notes.escaped(summary)}"] if summary else []
     preface += [notes.messages_left_out(len(dropped))] if dropped else []
     cut = sum(count for index, count in enumerate(cuts) if index not in dropped)
     if preface:
@@ -109,7 +92,7 @@ def bounded(history: History, summary: str | None, settings: Settings, least: bo
             at = bisect_left(kept, history.call_of(kept[lead]))
             kept[at:at] = carried
         history = history.with_messages([draft.messages[index] for index in kept])
-    return Tail(history, sum(chars), cut, len(dropped))
+    return Tail(history, sum(chars), cut, len(dropped), quotes.lost_instructions)
 
 
 def _capped(history: History, index: int, most: int, draft: Draft | None) -> tuple[int, int]:
@@ -139,6 +122,8 @@ def _droppable(history: History) -> list[range]:
         return []
     steps = [step for step in history.steps() if earlier[-1] < step.start < current][:-1]
     edges = [history.lead, *earlier[1:]]
+    if "system" in history.roles[history.lead : earlier[0]]:  # the prompt, after a greeting
+        edges[0] = earlier[0]
     spans = [*map(range, edges, edges[1:]), *steps]
     return [span for span in spans if _is_closed(history, span)]
 

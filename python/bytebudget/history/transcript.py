@@ -1,55 +1,99 @@
 """A history as plain text, for summaries that are asked for outside the conversation."""
 
 from collections import defaultdict
-from math import ceil
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from bytebudget.formats.base import Role
+from bytebudget.formats.media import Media
 from bytebudget.history import notes
 from bytebudget.history.cuts import as_text
 from bytebudget.history.model import History
-from bytebudget.history.weight import Weight
+from bytebudget.history.weight import NOTHING, Weight
 
 MOST_PIECES = 16
+_SHORTEST = 200
 _SPEAKERS = {"system": "Instruction", "user": "User", "model": "Assistant", "tool": "User"}
 
 
-def transcript(history: History) -> str:
-    """All that was said and done after the system prompt, with a note for each piece of media."""
-    format, lines = history.format, list[str]()
-    shown = defaultdict(list)
-    for media in history.media:
-        shown[media.path[0]].append(f"({media.kind} {notes.shortened(media.name or '', 200)})")
-    for index in range(history.lead, len(history.messages)):
-        message = history.messages[index]
-        lines += (f"Tool result: {as_text(result)}" for _, result in format.results(message))
-        if said := " ".join(filter(None, (format.text(message), *shown[index]))):
-            lines.append(f"{_SPEAKERS[history.roles[index]]}: {said}")
-        lines += (f"Tool call: {as_text(call)}" for _, call in format.calls(message))
-    return "\n\n".join(lines)
+class Line(NamedTuple):
+    source: Role
+    text: str
 
 
-def dialogue(history: History, span: range, most: int) -> str:
-    """Only the questions and answers in `span`, each in at most `most` characters."""
-    return "\n\n".join(
-        f"{_SPEAKERS[role]}: {notes.shortened(text, most)}"
-        for index in span
-        if (role := history.roles[index]) in ("user", "model")
-        and (text := history.format.text(history.messages[index]))
-    )
+class Pieces(NamedTuple):
+    texts: tuple[str, ...]
+    unseen_chars: int
 
 
-def pieces(history: History, text: str, room: Weight) -> list[str]:
-    """`text` in pieces that each fit in `room`. Past `MOST_PIECES`, the middle is left out."""
-    found = _split(history, text, room)
-    if len(found) <= MOST_PIECES:
-        return found
-    lost = sum(map(len, found[1 : 1 - MOST_PIECES]))
-    return [found[0] + notes.characters_left_out(lost), *found[1 - MOST_PIECES :]]
+def transcript(history: History, span: range) -> list[Line]:
+    """All that was said and done in `span`, with a note for each image or file."""
+    format, lines = history.format, list[Line]()
+    attached = defaultdict[int, list[Media]](list)
+    for item in history.media:
+        attached[item.path[0]].append(item)
+    for index in span:
+        message, role, media = history.messages[index], history.roles[index], attached[index]
+        lines += (Line("tool", f"Tool result: {as_text(r)}") for _, r in format.results(message))
+        known = {id(item.part) for item in media}
+        rest = [as_text(part) for part in format.others(message) if id(part) not in known]
+        files = [item.text or f"({item.kind} {(item.name or '')[:200]})" for item in media]
+        if said := "\n".join(filter(None, (format.text(message), *rest, *files))):
+            source = "user" if role == "tool" and format.text(message) else role
+            lines.append(Line(source, f"{_SPEAKERS[role]}: {said}"))
+        lines += (Line("model", f"Tool call: {as_text(call)}") for _, call in format.calls(message))
+    return lines
 
 
-def _split(history: History, text: str, room: Weight) -> list[str]:
-    share = history.weigh(text).share_of(room)
-    if share <= 1 or len(text) <= 200:
-        return [text]
-    size = max(200, int(len(text) / min(ceil(share * 1.05), len(text))) + 1)
-    parts = (text[at : at + size] for at in range(0, len(text), size))
-    return [piece for part in parts for piece in _split(history, part, room)]
+def dialogue(history: History, span: range) -> list[Line]:
+    """Only what the user and the model said in `span`."""
+    said = ((history.roles[i], history.format.text(history.messages[i])) for i in span)
+    return [
+        Line("model" if role == "model" else "user", f"{_SPEAKERS[role]}: {text}")
+        for role, text in said
+        if text and role != "system"
+    ]
+
+
+def pieces(history: History, lines: list[Line], room: Weight) -> Pieces:
+    """`lines` in at most `MOST_PIECES` pieces that each fit in `room`.
+
+    Where they are too many, tool results are shortened, then the model's words, then the user's.
+    Last, the middle is left out.
+    """
+    texts, unseen = [notes.escaped(line.text) for line in lines], 0
+    found = _packed(history, texts, room)
+    for sources in (("tool",), ("model",), ("user", "system")):
+        if len(found) <= MOST_PIECES:
+            break
+        own = {n: texts[n] for n, line in enumerate(lines) if line.source in sources}
+        others = sum((history.weigh(t) for n, t in enumerate(texts) if n not in own), NOTHING)
+        left = room * (0.9 * MOST_PIECES) - others
+        most = max(_SHORTEST, notes.longest_within(list(own.values()), left, history.weigh))
+        for number, text in own.items():
+            texts[number] = notes.shortened(text, most)
+            unseen += len(text) - len(texts[number])
+        found = _packed(history, texts, room)
+    if lost := sum(map(len, found[1 : 1 - MOST_PIECES])):
+        found = [found[0] + notes.characters_left_out(lost), *found[1 - MOST_PIECES :]]
+    return Pieces(tuple(found) or ("",), unseen + lost)
+
+
+def _packed(history: History, texts: list[str], room: Weight) -> list[str]:
+    """Filled from the start, so that a longer history has the same first pieces."""
+    found, left = list[list[str]](), NOTHING
+    for part, weight in (part for text in texts for part in _split(history, text, room * 0.1)):
+        if weight.share_of(left) > 1:
+            found.append([])
+            left = room
+        found[-1].append(part)
+        left -= weight
+    return ["".join(parts) for parts in found]
+
+
+def _split(history: History, text: str, most: Weight) -> Iterator[tuple[str, Weight]]:
+    """`text` and a blank line, in slices small enough to leave little of a piece empty."""
+    text += "\n\n"
+    size = max(_SHORTEST, int(len(text) / max(1, history.weigh(text).share_of(most))))
+    for at in range(0, len(text), size):
+        yield (part := text[at : at + size]), history.weigh(part)

@@ -25,6 +25,9 @@ class Weight:
     def __mul__(self, factor: float) -> "Weight":
         return Weight(self.bytes * factor, self.tokens * factor)
 
+    def at_most(self, other: "Weight") -> "Weight":
+        return Weight(min(self.bytes, other.bytes), min(self.tokens, other.tokens))
+
     def share_of(self, room: "Weight") -> float:
         """How much of `room` this takes, by the fuller measure. Over 1, it does not fit."""
         if room.bytes <= 0 or room.tokens <= 0:

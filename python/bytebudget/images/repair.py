@@ -40,6 +40,8 @@ Reason = Literal["label", "format", "bytes", "pixels", "compress", "suspect", "c
 _HEIF = ("heic", "heif")
 _MODERN = (*_HEIF, "avif", "jxl", "jp2")
 """Formats that some hosts take and that Pillow may be unable to read."""
+_TEXT_BYTES = bytes([9, 10, 13, *range(32, 127), *range(128, 256)])
+_CUT_SHORT = (b"\x89PNG", b"\xff\xd8", b"GIF8", b"RIFF")
 _TRAILERS = {"png": b"IEND\xaeB`\x82", "jpeg": b"\xff\xd9", "gif": b"\0;"}
 
 
@@ -161,6 +163,16 @@ def mend(data: str | bytes, fault: Fault) -> Mended | None:
         return None
     result = _cache.get(_key(data, fault), lambda _: _try_mending(data, fault))
     return replace(result, data=data) if result and not result.data else result
+
+
+def is_plainly_broken(data: str | bytes) -> bool:
+    """Whether what has no header is plainly no image: empty, text, or a few bytes of one."""
+    try:
+        head = file_bytes(data)[:512]
+    except ValueError:
+        return True
+    is_text = not head.translate(None, _TEXT_BYTES)
+    return is_text or (head.startswith(_CUT_SHORT) and len(head) < 512)
 
 
 def takes(header: Header, settings: Settings) -> bool:

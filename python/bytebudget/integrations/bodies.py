@@ -7,7 +7,7 @@ from bytebudget.events import Event
 from bytebudget.guard.api import Guard
 from bytebudget.guard.codec import encoded, parsed
 from bytebudget.guard.context import Endpoint
-from bytebudget.guard.flow import Send
+from bytebudget.guard.effects import Send
 from bytebudget.integrations import calls
 
 _WHY_UNREAD = {
@@ -35,7 +35,7 @@ class Reader:
     """Reads one client's bodies, and warns once of each cause for which it cannot."""
 
     def __init__(self, guard: Guard) -> None:
-        self._emit, self._warned = guard._context.emit, set[str]()
+        self._warn_once = guard._context.warn_once
 
     def read(
         self, host: str, path: str, key: str | None, content: bytes | bytearray
@@ -47,7 +47,5 @@ class Reader:
         return Body(endpoint, data) if endpoint else None
 
     def warn(self, why: str) -> None:
-        if why not in self._warned:
-            self._warned.add(why)
-            message = f"Requests go out unguarded where the body {_WHY_UNREAD[why]}."
-            self._emit(Event("warning", "unguarded", message, source=why))
+        message = f"Requests go out unguarded where the body {_WHY_UNREAD[why]}."
+        self._warn_once(Event("warning", "unguarded", message, source=why))

@@ -13,8 +13,7 @@ from urllib.parse import urlsplit
 from bytebudget.formats.base import SPACED
 from bytebudget.formats.draft import Json
 from bytebudget.guard.api import Guard
-from bytebudget.guard.codec import parsed
-from bytebudget.guard.flow import Send
+from bytebudget.guard.effects import Send
 from bytebudget.integrations import calls
 from bytebudget.integrations.bodies import Body, Reader
 
@@ -59,11 +58,12 @@ def wrap(original: Any, guard: Guard) -> Any:
         return calls.static_key((), access_key, getattr(signer._auth_token, "token", None))
 
     client._make_api_call = guarded
+    calls.rewrap_copies(client, wrap, guard)
     return client
 
 
 def _converse(call: Call, operation: str, send: Send) -> Any:
-    return call("Converse" if send.summary else operation, send.request)
+    return call(operation, send.request)
 
 
 def _invoke(call: Call, operation: str, params: Json, body: Body, send: Send) -> Any:
@@ -71,6 +71,4 @@ def _invoke(call: Call, operation: str, params: Json, body: Body, send: Send) ->
         return call(operation, params)
     model, content = body.rewritten(send)
     params = {**params, "modelId": model or params["modelId"], "body": content}
-    if send.summary:
-        return parsed(call("InvokeModel", params)["body"].read())
     return call(operation, params)

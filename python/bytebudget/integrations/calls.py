@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from bytebudget.formats import format_of, route
+from bytebudget.formats import Route, format_of, route
 from bytebudget.formats.base import COMPACT, Dialect, Format
 from bytebudget.formats.draft import Json, without
 from bytebudget.guard.api import Guard
 from bytebudget.guard.context import Endpoint
-from bytebudget.guard.flow import Send, Transport
+from bytebudget.guard.drivers import Transport
+from bytebudget.guard.effects import Send
 
 T = TypeVar("T")
 
@@ -23,16 +24,6 @@ _KEY_HEADERS = ("x-api-key", "api-key", "x-goog-api-key", "authorization")
 # JWTs, as of Entra ID; Google, AWS, Anthropic and Copilot tokens; any scheme but Bearer
 _ROTATING = re.compile(r"eyJ|ya29\.|bedrock-api-key-|sk-ant-oat|tid=|\S+ ")
 _SERVER_COMPACTION = "/responses/compact"
-_UNSTREAMED = {
-    ":streamGenerateContent": ":generateContent",
-    ":streamRawPredict": ":rawPredict",
-    "/converse-stream": "/converse",
-    "/invoke-with-response-stream": "/invoke",
-}
-
-
-class _ServerCompaction(Endpoint):
-    """`/responses/compact`, where the provider writes the summary. Its request is only fitted."""
 
 
 def twin(original: T, /, **changes: Any) -> T:
@@ -42,18 +33,16 @@ def twin(original: T, /, **changes: Any) -> T:
     return copy
 
 
+def rewrap_copies(client: Any, wrap: Callable[[Any, Guard], Any], guard: Guard) -> None:
+    """Have `copy.copy` wrap afresh. A plain copy's replaced methods would still be `client`'s."""
+    client.__reduce_ex__ = lambda _: (lambda: wrap(client, guard), ())
+
+
 def sender(guard: Guard, is_async: bool) -> Callable[[Endpoint, object, Transport], Any]:
     """The guard's driver for one client. An async one returns an awaitable."""
     marked = _amarked if is_async else _marked
-    send, fit = (
-        (guard._asend, guard._afit_and_send) if is_async else (guard._send, guard._fit_and_send)
-    )
-
-    def run(endpoint: Endpoint, body: object, transport: Transport) -> Any:
-        drive = fit if isinstance(endpoint, _ServerCompaction) else send
-        return drive(endpoint, body, partial(marked, transport))
-
-    return run
+    send = guard._asend if is_async else guard._send
+    return lambda endpoint, body, transport: send(endpoint, body, partial(marked, transport))
 
 
 def _marked(transport: Transport, send: Send) -> Any:
@@ -72,8 +61,11 @@ async def _amarked(transport: Transport, send: Send) -> Any:
         is_guarded.reset(token)
 
 
-def route_of(path: str) -> tuple[Format, str] | None:
-    """`route`, for each path that is guarded."""
+def is_model_call(path: str) -> bool:
+    return _route(path).format is not None
+
+
+def _route(path: str) -> Route:
     return route(path.replace(_SERVER_COMPACTION, "/responses"))
 
 
@@ -86,17 +78,16 @@ def endpoint_of(
     given_bytes: int | None = None,
 ) -> Endpoint | None:
     """None unless this is a model call with a history. Other APIs have paths like a model's."""
-    routed = route_of(path)
-    if not (routed and isinstance(body, dict) and routed[0].history_key in body):
+    found = _route(path)
+    if not ((format := found.format) and isinstance(body, dict) and format.history_key in body):
         return None
-    format, model = routed
     if path.endswith(("/invoke", "/invoke-with-response-stream")):
         try:
             format = format_of(body)  # Bedrock takes each model's own
         except (AttributeError, LookupError, TypeError):
             return None
-    kind = _ServerCompaction if _SERVER_COMPACTION in path else Endpoint
-    return kind(host, format, dialect, key, model, None, given_bytes)
+    place = found.base, found.name, _SERVER_COMPACTION in path
+    return Endpoint(host, format, dialect, key, found.model, None, given_bytes, *place)
 
 
 def static_key(headers: Iterable[tuple[str, object]], *others: object) -> str | None:
@@ -122,8 +113,4 @@ def summary_url(url: str, format: Format, model: str | None) -> str:
     if model and (match := format.route.search(path)) and match.groupdict().get("model"):
         name = quote(model.removeprefix("models/"), safe=":@")
         path = path[: match.start("model")] + name + path[match.end("model") :]
-    for streamed, whole in _UNSTREAMED.items():
-        if path.endswith(streamed):
-            path = path.removesuffix(streamed) + whole
-    query = "&".join(field for field in query.split("&") if field != "alt=sse")
     return f"{path}?{query}" if query else path

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from bytebudget.formats.base import SPACED
 from bytebudget.guard.api import Guard
 from bytebudget.guard.context import Endpoint
-from bytebudget.guard.flow import Send
+from bytebudget.guard.effects import Send
 from bytebudget.integrations import calls
 
 
@@ -69,6 +69,5 @@ def _send(
     model, data = calls.summary_model(endpoint.format, given.data, send.request)
     url, timeout = calls.summary_url(given.url, endpoint.format, model), send.timeout
     headers = dict(given.headers)
-    return request(
-        replace(given, url=url, headers=headers, data=data, timeout=timeout or given.timeout)
-    )
+    changed = replace(given, url=url, headers=headers, data=data, timeout=timeout or given.timeout)
+    return request(changed, stream=stream)

@@ -12,8 +12,7 @@ from typing import Any
 
 from bytebudget.formats.draft import Json
 from bytebudget.guard.api import Guard
-from bytebudget.guard.flow import Send
-from bytebudget.guard.streams import apeek_at_error, peek_at_error
+from bytebudget.guard.effects import Send
 from bytebudget.integrations import calls
 from bytebudget.integrations.bodies import Body, Reader
 
@@ -35,7 +34,7 @@ def wrap(original: Any, guard: Guard) -> Any:
 
     def read(request: Any) -> Body | None:
         url = request.url
-        if request.method != "POST" or calls.is_guarded.get() or not calls.route_of(url.path):
+        if request.method != "POST" or calls.is_guarded.get() or not calls.is_model_call(url.path):
             return None
         headers, query = dict(request.headers.items()), url.params if url.query else {}
         if why := _sealed(headers, query) if hasattr(request, "_content") else "streamed":
@@ -54,12 +53,11 @@ def wrap(original: Any, guard: Guard) -> Any:
         return await guarded(request, **how)
 
     def transport(request: Any, body: Body, how: Json, send: Send) -> Any:
-        how = {**how, "stream": False} if send.summary else how
-        response = unguarded(_request(request, body, send), **how)
-        return _apeeked(response) if is_async else peek_at_error(response)
+        return unguarded(_request(request, body, send), **how)
 
     client.send = aguarded if is_async else guarded
     client.send._unguarded = send
+    calls.rewrap_copies(client, wrap, guard)
     return client
 
 
@@ -82,14 +80,9 @@ def _request(given: Any, body: Body, send: Send) -> Any:
     if send.summary and format:
         target = calls.summary_url(url.raw_path.decode(), format, model)
         url = url.copy_with(raw_path=target.encode())
-        headers["accept"] = "application/json"
         headers.pop("idempotency-key", None)
         if send.timeout:
             extensions["timeout"] = dict.fromkeys(
                 ("connect", "read", "write", "pool"), send.timeout
             )
     return type(given)("POST", url, headers=headers, content=content, extensions=extensions)
-
-
-async def _apeeked(pending: Any) -> Any:
-    return await apeek_at_error(await pending)

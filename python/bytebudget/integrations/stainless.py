@@ -15,14 +15,20 @@ from bytebudget import _core
 from bytebudget.errors import RequestError
 from bytebudget.formats.draft import Json
 from bytebudget.guard.api import Guard
-from bytebudget.guard.flow import Send
-from bytebudget.integrations.calls import endpoint_of, route_of, sender, static_key, twin
+from bytebudget.guard.effects import Send
+from bytebudget.integrations.calls import (
+    endpoint_of,
+    is_model_call,
+    rewrap_copies,
+    sender,
+    static_key,
+    twin,
+)
 
 _NOT_SENT = ("Omit", "NotGiven")
 _FOR_THE_CALLERS_REPLY = (
     "x-stainless-raw-response",
     "____stainless_override_cast_to",
-    "accept",
     "idempotency-key",
 )
 
@@ -60,15 +66,19 @@ def _copy(original: Any, guard: Guard, /, **changes: Any) -> Any:
 
 
 def _guarded(client: Any, guard: Guard) -> Any:
-    request = client.request
-    is_async = iscoroutinefunction(request)
+    def request(*args: Any, **how: Any) -> Any:
+        return type(client).request(client, *args, **how)  # as tracing may have patched it since
+
+    is_async = iscoroutinefunction(client.request)
     run = sender(guard, is_async)
     # Anthropic's SDK drains iterators and reads files only inside `request`, and each only once.
     prepare = getattr(client, "_copy_and_prepare", None)
 
     def call(cast_to: Any, options: Any, body: Json | None, how: Json) -> Any:
-        host = urlsplit(options.url).netloc or client.base_url.netloc.decode()
-        endpoint = body and endpoint_of(host, options.url, body, _key(client, options))
+        url, base = urlsplit(options.url), client.base_url
+        host = url.netloc or base.netloc.decode()
+        path = url.path if url.netloc else base.path.rstrip("/") + url.path
+        endpoint = body and endpoint_of(host, path, body, _key(client, options))
         if not endpoint:
             return request(cast_to, options, **how)
         return run(endpoint, body, partial(_send, request, cast_to, options, how, body))
@@ -89,12 +99,13 @@ def _guarded(client: Any, guard: Guard) -> Any:
 
     client.request = aguarded if is_async else guarded
     client.copy = client.with_options = partial(_copy, client, guard)
+    rewrap_copies(client, wrap, guard)
     return client
 
 
 def _body(options: Any) -> Json | None:
     """What the SDK would send, if this is a model call."""
-    if options.method != "post" or not route_of(options.url):
+    if options.method != "post" or not is_model_call(options.url):
         return None
     if not isinstance(options.json_data, dict):
         return None
@@ -134,4 +145,4 @@ def _send(
     changes |= {"post_parser": lambda reply: reply, "idempotency_key": None}
     if send.timeout:
         changes |= {"timeout": send.timeout, "max_retries": 0}
-    return request(object, options.model_copy(update=changes))
+    return request(object, options.model_copy(update=changes), **how)

@@ -1,0 +1,106 @@
+"""Which media to leave out when a rejection points at one item, whatever is wrong with it."""
+
+from msgspec.structs import replace
+
+from bytebudget.formats.media import Media
+from bytebudget.guard.call import Call
+from bytebudget.guard.state import CallState
+from bytebudget.history import notes
+from bytebudget.history.model import History
+from bytebudget.images import repair
+from bytebudget.limits.media_faults import MediaFault
+
+_MOST_REJECTED = 256
+
+
+def blame(
+    call: Call, state: CallState, sent: History, fault: MediaFault, words: str, sends_left: int
+) -> CallState | None:
+    """None if the fault can only be in the user's newest message, which is never left out."""
+    pool = [
+        media
+        for media in sent.media
+        if media.kind in fault.kinds and media.removable and not notes.is_ours(media.text)
+    ]
+    free = [media for media in pool if not sent.is_newest(media)]
+    if fault.why == "unsupported":
+        # With several kinds to choose from, the one that the request has first is tried first.
+        kinds = {media.kind: None for media in pool if len(pool) == len(free) or media in free}
+        if len(fault.kinds) == 1 and len(free) < len(pool):
+            return None
+        unsupported = (*state.overrides.unsupported, *list(kinds)[:1])
+        return state.knowing(call.history, False, unsupported=unsupported) if kinds else None
+    if fault.why == "too_many":
+        excess = len(pool) - (fault.figure or len(pool) // 2)
+        can_go = [media for media in free if media.path[0] < sent.answered or not media.from_user]
+        return _leaving_out(call, state, can_go[: max(1, excess)], certainly=False)
+
+    pool = _that_could_be(pool, fault)
+    if known := _named(pool, fault, words) or _broken(sent, pool):
+        return None if any(map(sent.is_newest, known)) else _leaving_out(call, state, known, True)
+    if not state.suspects:
+        new = [media for media in pool if media.path[0] >= len(sent.messages) - _new(call, state)]
+        # What was accepted before is sound, but an address can expire.
+        likely = pool if fault.why == "unreachable" else new or pool
+        ids = (notes.content_id(media) for media in reversed(likely) if not sent.is_newest(media))
+        state = replace(state, suspects=tuple(dict.fromkeys(ids)), cleared_suspects=0)
+    return _next_suspects(call, state, sends_left)
+
+
+def _that_could_be(pool: list[Media], fault: MediaFault) -> list[Media]:
+    if fault.why == "unreachable":
+        remote = [media for media in pool if media.data is None and media.text is None]
+        pool = remote or [media for media in pool if media.kind == "image"]
+    if fault.media_type:
+        labelled = [media for media in pool if (media.label or "").lower() == fault.media_type]
+        pool = labelled or [media for media in pool if media.kind != "image" or not media.data]
+    return pool
+
+
+def _named(pool: list[Media], fault: MediaFault, words: str) -> list[Media]:
+    indices = {media: tuple(k for k in media.path if isinstance(k, int)) for media in pool}
+    for depth in range(len(fault.where), 0, -1):
+        if named := [media for media in pool if indices[media][:depth] == fault.where[:depth]]:
+            return named
+    by_name = [media for media in pool if len(media.name or "") > 4 and str(media.name) in words]
+    longest = max((len(str(media.name)) for media in by_name), default=0)  # "a/1" is in "a/12"
+    return [media for media in by_name if len(str(media.name)) == longest]
+
+
+def _broken(sent: History, pool: list[Media]) -> list[Media]:
+    """Those that do not open here either. The newest may be of a kind that only we cannot open."""
+
+    def opens(media: Media) -> bool:
+        if media.data is None or sent.is_newest(media):
+            return True
+        if media.kind == "image":
+            return (
+                repair.mend(media.data, repair.suspect(media.data, sent.header(media))) is not None
+            )
+        return "pdf" not in (media.label or "") or bool(sent.pages_of(media))
+
+    return [media for media in pool if not opens(media)]
+
+
+def _new(call: Call, state: CallState) -> int:
+    """How many messages have come since a request was accepted."""
+    return call.length - state.traces[0].given if state.traces else len(call.history.messages)
+
+
+def _next_suspects(call: Call, state: CallState, sends_left: int) -> CallState | None:
+    """Leave out a few at a time, newest first, and at the last send all of them."""
+    suspects, done = state.suspects, state.cleared_suspects
+    if done > len(suspects) or (done == len(suspects) and done <= 1):
+        return None
+    count = -(-(len(suspects) - done) // (sends_left - 1)) if sends_left > 1 else 0
+    group = suspects[done : done + count] if count else suspects
+    rejected = (*state.certain.rejected_media, *group)[-_MOST_REJECTED:]
+    state = replace(state, cleared_suspects=done + count if count else len(suspects) + 1)
+    return state.knowing(call.history, False, rejected_media=rejected)
+
+
+def _leaving_out(
+    call: Call, state: CallState, media: list[Media], certainly: bool
+) -> CallState | None:
+    rejected = (*state.overrides.rejected_media, *map(notes.content_id, media))[-_MOST_REJECTED:]
+    return state.knowing(call.history, certainly, rejected_media=rejected) if media else None

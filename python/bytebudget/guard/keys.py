@@ -1,0 +1,90 @@
+"""The store's keys for one request. Each is a hash of content, so no conversation needs an id.
+
+They are part of the stored format: what a release has stored must stay under its key.
+"""
+
+from bytebudget import _core
+from bytebudget.guard.context import Endpoint
+from bytebudget.history.compact import QUIET_STEPS
+from bytebudget.history.model import History
+from bytebudget.store import Kind
+
+VERSION = 1
+_STEPS_TO_TELL = 3
+"""Any two conversations may share a step such as "Shall I go on?", "Yes."; hardly three."""
+
+
+class Keys:
+    """Positions count messages after the system prompt."""
+
+    __slots__ = ("chain", "endpoint", "model", "path", "place", "prompt", "seed")
+
+    def __init__(
+        self, history: History, endpoint: Endpoint, names: list[str], user: object
+    ) -> None:
+        self.seed = _core.digest([VERSION, endpoint.host, endpoint.api_key, user, *names])
+        self.chain = _core.chain(self.seed, history.digests[history.lead :])
+        """A hash of the seed and of each prefix of the messages."""
+        self.prompt = _core.digest(history.system + b"/" + history.frame.tools)
+        self.model = history.frame.model.encode(errors="replace")[:256]
+        self.path = endpoint.base_path.encode(errors="replace")
+        where = [endpoint.host, endpoint.base_path, endpoint.route, endpoint.api_key, names]
+        self.endpoint = _core.digest(where) + self.model
+        """Without the user, since all users meet the same limits."""
+        self.place = self.endpoint[:8]
+
+    @property
+    def limits(self) -> bytes:
+        return Kind.LIMIT + self.endpoint
+
+    @property
+    def old_limits(self) -> bytes:
+        """Where version 0.1 kept them."""
+        return Kind.LIMIT + self.seed + self.model
+
+    @property
+    def peaks(self) -> bytes:
+        return Kind.TRACE + self.endpoint
+
+    def any_trace(self, position: int) -> bytes:
+        """Of the last call with these messages, whoever made it."""
+        return Kind.TRACE + self.chain[position] + self.model
+
+    def own_trace(self, position: int) -> bytes:
+        """Of the last call with these messages, this prompt and this endpoint."""
+        return b"".join(
+            [Kind.TRACE, self.chain[position], self.model, self.prompt[:16], self.place]
+        )
+
+    def reported(self, position: int) -> bytes:
+        return Kind.TRACE + self.chain[position] + b"\0reported"
+
+    def checkpoints(self, cut: int) -> tuple[bytes, bytes]:
+        """For a summary that serves under this prompt, and for one that may serve under others."""
+        key = Kind.CHECKPOINT + self.chain[cut]
+        return key + self.prompt, key
+
+    def cause(self, position: int) -> bytes:
+        """What marks the requests that extend the first `position` messages, at this path."""
+        return _core.digest(self.chain[position] + self.path)[:16]
+
+    def piece(self, request: History) -> bytes:
+        """For the summary that `request` asks for."""
+        return Kind.CHECKPOINT + _core.digest([self.seed, self.model, *request.digests]) + b"piece"
+
+    def attempts(self, history: History) -> list[bytes]:
+        """For a try at a summary at each of the last steps, oldest first.
+
+        A step is known without what came long before it, which a caller may trim or edit. Callers
+        edit recent tool results too, so an agent's steps go by its calls alone.
+        """
+        steps, digests = list(history.steps()), history.digests
+
+        def key(number: int) -> bytes:
+            span = range(steps[max(0, number - _STEPS_TO_TELL + 1)].start, steps[number].stop)
+            replies = [index for index in span if history.roles[index] == "model"]
+            calls = any(any(history.format.calls(history.messages[i])) for i in replies)
+            known_by = (digests[index] for index in (replies if calls else span))
+            return Kind.TRACE + _core.digest([self.seed, self.path, *known_by])
+
+        return [key(number) for number in range(len(steps))[-QUIET_STEPS - 1 :]]

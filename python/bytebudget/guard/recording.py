@@ -1,0 +1,107 @@
+"""What a call leaves in the store, worked out from its state and what came of it."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from bytebudget.formats.base import Format
+from bytebudget.formats.draft import Json
+from bytebudget.guard.call import Call
+from bytebudget.guard.loading import Found, decode, encode
+from bytebudget.guard.state import CallState, Overrides, Trace, digest_of, fixed_tokens
+from bytebudget.history.figures import figures_of
+from bytebudget.history.model import History
+from bytebudget.limits.learned import EndpointLimits, Peaks, with_rejections
+
+Records = dict[bytes, bytes]
+
+_SUMMED = 2
+"""A count of this many times what was expected adds up the rounds of a server's tool loop."""
+_TRUNCATED = 1.5
+_FEWEST_TOKENS = 1000
+
+
+def input_tokens(state: CallState, sent: History, format: Format, usage: Json | None) -> int | None:
+    """The provider's count of the request, unless that is not what it counted."""
+    tokens = format.input_tokens(usage) if usage and not sent.is_partial else None
+    if not tokens or tokens < 10 * _FEWEST_TOKENS:
+        return tokens
+    # With no earlier count to go by, the estimate itself may be several times too low.
+    expected = state.anchored_tokens(sent) or _SUMMED * state.tokens(sent)
+    return tokens if tokens <= _SUMMED * expected else None
+
+
+def accepted(call: Call, state: CallState, sent: History, tokens: int | None) -> Trace:
+    """A limit that an accepted request has passed was wrong, and is forgotten."""
+    overrides, count = state.overrides, len(sent.messages) - sent.lead
+    if overrides.limits or overrides.outages:
+        figures = figures_of(sent, state.settings, tokens)
+        limits = {key: cap for key, cap in overrides.limits.items() if figures.get(key, 0) <= cap}
+        overrides = replace(overrides, limits=limits, outages=0)
+    return replace(
+        _trace(call, state, overrides),
+        sent=count,
+        digest=digest_of(sent, count),
+        bytes=sent.bytes,
+        fixed=fixed_tokens(sent),
+        tokens=tokens,
+        plateau=_plateau(state, sent, tokens),
+    )
+
+
+def failed(call: Call, state: CallState) -> Trace | None:
+    """None if this very request has passed before: its failure then says nothing of later ones."""
+    last = state.last
+    has_passed = last and last.digest and last.given == call.length
+    return None if has_passed else _trace(call, state, state.certain)
+
+
+def _trace(call: Call, state: CallState, overrides: Overrides) -> Trace:
+    checkpoint = state.checkpoint
+    if overrides.output_cap is None:
+        overrides = replace(overrides, room=None, output_cap=0)
+    return Trace(
+        call.length,
+        place=call.keys.place,
+        prompt=call.keys.prompt[:16],
+        prompt_changed_at=state.prompt_changed_at,
+        overrides=overrides,
+        checkpoint=(checkpoint.cut, checkpoint.made_at) if checkpoint else None,
+    )
+
+
+def _plateau(state: CallState, sent: History, tokens: int | None) -> tuple[int, int] | None:
+    if not tokens or tokens < _FEWEST_TOKENS:
+        return None
+    text, last = sent.frame.tokens + sum(sent.text_tokens), state.last
+    if last and last.plateau and last.opens(sent):
+        counted, estimated = last.plateau
+        if tokens - counted <= (text - estimated) / 10:
+            return last.plateau
+    return tokens, text
+
+
+def is_truncated(trace: Trace, sent: History) -> bool:
+    """Whether the provider's count has stood still while the text grew by half."""
+    if not (trace.plateau and trace.tokens):
+        return False
+    text = sent.frame.tokens + sum(sent.text_tokens)
+    return text > max(_TRUNCATED * trace.plateau[1], trace.tokens + _FEWEST_TOKENS)
+
+
+def trace_records(call: Call, trace: Trace | None) -> Records:
+    keys = call.keys.own_trace(call.length), call.keys.any_trace(call.length)
+    return dict.fromkeys(keys, encode(trace)) if trace else {}
+
+
+def peak_records(call: Call, found: Found, figures: Mapping[str, int], now: float) -> Records:
+    peaks = decode(found.get(call.keys.peaks), Peaks) or Peaks()
+    raised = peaks.raised(figures, now)
+    return {call.keys.peaks: encode(raised)} if raised else {}
+
+
+def limit_records(call: Call, state: CallState, found: Found, now: float) -> Records:
+    """This call's rejections, among those of the endpoint's other conversations."""
+    record = decode(found.get(call.keys.limits), EndpointLimits)
+    record = record or EndpointLimits(call.endpoint.host, call.history.frame.model)
+    return {call.keys.limits: encode(with_rejections(record, state.learned, state.peak, now))}

@@ -1,0 +1,76 @@
+"""Whether a model's reply is a summary. What passes here replaces a conversation for 30 days."""
+
+import re
+from dataclasses import dataclass
+
+from bytebudget.formats.base import Reply
+
+FORM = " Put it between <summary> and </summary>, and write nothing else."
+REMINDER = " Your whole reply must start with <summary> and end with </summary>."
+
+_FEWEST_WORDS = 6
+_SHORTEST_UNTAGGED = 200
+_ECHOED_WORDS = 9
+
+# Chinese, Japanese and Thai have no spaces, and about two characters to a word.
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]*\w")
+_THINKING = re.compile(r"\A.*?</think(ing)?>", re.DOTALL)
+_TAGGED = re.compile(r"<summary>(.*)</summary>", re.DOTALL | re.IGNORECASE)
+_DECLINES = re.compile(
+    r"(?i)\W*(i('m|’m| am) (so |very |really |truly )?(sorry|unable|afraid|not able)|sorry\b"
+    r"|i apologi[sz]e|(my )?apologies|i (can't|can’t|cannot|won't)\b|unfortunately, i|抱歉|对不起)"
+)
+_CALLS_TOOL = re.compile(
+    r"""(?ix) </?(\w+:)?(tool[_ ]?(calls?|use|code)|function[_ ]?calls?)\b
+    | <(\w+:)?(function|invoke)(=|\ name=) | \[/?TOOL_(CALLS|REQUEST)\] | ```tool_(code|call)
+    | <[|｜][^<>\n]{0,20}(tool|python_tag|channel|DSML|call) | \bto=functions\.
+    | \{\s*"(name|tool|tool_name|function)"\s*:\s*"[^"\n]{1,80}"\s*,
+      \s*"(arguments|parameters|args|input)"\s*:
+    | \{\s*"(tool_calls|function_call|functionCall|toolUse)"\s*: | "type"\s*:\s*"tool_use"
+    """
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Junk:
+    why: str
+    lacks_only_tags: bool = False
+
+
+def summary_in(reply: Reply, instruction: str, second_try: bool, most_bytes: float) -> str | Junk:
+    """The summary that `reply` holds, or why it holds none."""
+    if reply.calls_tool:
+        return Junk("a tool call")
+    if not reply.complete:
+        return Junk("cut off or refused")
+    text, is_tagged = without_tags(reply.text)
+    if len(_WORD.findall(text[:2000])) < _FEWEST_WORDS:
+        return Junk("a few words" if text else "empty")
+    if _CALLS_TOOL.search(text):
+        return Junk("a tool call written as text")
+    if _DECLINES.match(text):
+        return Junk("an apology")
+    if _repeats(text, instruction):
+        return Junk("the instruction again")
+    if len(text.encode(errors="replace")) >= most_bytes:
+        return Junk("no smaller than what it replaces")
+    if not is_tagged and (len(text) < _SHORTEST_UNTAGGED or "<summary>" in text):
+        return Junk("not between the tags")
+    return text if is_tagged or second_try else Junk("not between the tags", lacks_only_tags=True)
+
+
+def without_tags(text: str) -> tuple[str, bool]:
+    """What is between the tags, or else all of `text`; and whether it had them."""
+    if text.lstrip().startswith("<think"):  # local servers leave it in the reply
+        text = _THINKING.sub("", text, count=1)
+    start = text.lower().find("<summary>")
+    tagged = _TAGGED.match(text, start) if start >= 0 else None
+    return (tagged[1] if tagged else text).strip(), bool(tagged)
+
+
+def _repeats(text: str, instruction: str) -> bool:
+    """A summary may borrow the headings that come after the instruction's colon, and no more."""
+    asked = re.sub(r"(?<=[a-z]): [^.]*;[^.]*\.", " ", instruction).lower()
+    words, said = re.findall(r"\w+", asked), " ".join(re.findall(r"\w+", text.lower()))
+    runs = (words[at : at + _ECHOED_WORDS] for at in range(len(words) - _ECHOED_WORDS + 1))
+    return any(" ".join(run) in said for run in runs)
