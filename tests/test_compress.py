@@ -66,9 +66,9 @@ def test_padding_after_the_trailer_is_no_reason_to_touch_a_file():
     assert compress_image(file).data == file
 
 
-def test_a_png_that_only_needed_scaling_stays_a_png():
+def test_a_png_that_scaling_makes_smaller_stays_a_png():
     image = pictures.screenshot(2880, 1800, zoom=2)
-    result = compress_image(save(image, compress_level=1))
+    result = compress_image(save(image, compress_level=0))
     assert (result.media_type, result.width, result.height) == ("image/png", 1997, 1248)
     assert psnr(load(result.data), image.resize((1997, 1248), Image.Resampling.LANCZOS)) > 40
 
@@ -95,10 +95,51 @@ def test_the_ladder_has_six_steps_and_then_warns(monkeypatch, caplog):
 
 
 def test_a_result_is_never_larger_than_an_acceptable_input():
-    file = save(quadrants())
+    file = save(quadrants().quantize(4), optimize=True)
     result = compress_image(file, threshold="200B", target="100B")
     assert result.data == file
     assert result.warning
+
+
+def stripes():
+    """Two colours, which take few bytes until scaling blends them."""
+    return Image.fromarray(np.random.default_rng(0).random((1, 2880)).repeat(1800, 0) < 0.5)
+
+
+GROWERS = {
+    "text": lambda: save(pictures.screenshot(2880, 1800, zoom=2)),
+    "palette": lambda: save(pictures.screenshot(2880, 1800, zoom=2).quantize(4)),
+    "stripes": lambda: save(stripes()),
+    "gif": lambda: save(stripes(), "GIF"),
+    "lossless webp": lambda: save(stripes(), "WEBP", lossless=True, method=0),
+    "rough jpeg": lambda: save(photo(2200, 1200), "JPEG", quality=10),
+}
+
+
+@pytest.mark.parametrize("kind", GROWERS)
+def test_the_default_size_is_never_worth_more_bytes(kind, caplog):
+    file = GROWERS[kind]()
+    for options in ({}, {"provider": "anthropic"}, {"provider": "mistral"}, {"max_edge": 2880}):
+        result = compress_image(file, **options)
+        assert len(result.data) < len(file) if result.changed else result.data == file
+        assert (result.width, result.height) == load(result.data).size
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("kind", GROWERS)
+@pytest.mark.parametrize(
+    "limit",
+    [{"max_edge": 2048}, {"max_patches": 2500}, {"provider": "bedrock"}, {"model": "gpt-5.4"}],
+    ids=str,
+)
+def test_a_real_limit_holds_and_grows_a_file_as_little_as_it_can(kind, limit):
+    file = GROWERS[kind]()
+    result = compress_image(file, **limit)
+    assert result.width <= 2048
+    pixels = load(file).convert("L" if kind in ("stripes", "gif") else "RGB")
+    scaled = Picture.of(pixels, (result.width, result.height))
+    smaller = min(len(scaled.png(10**9)), len(scaled.encode("jpeg", 80)))
+    assert result.bytes_after <= max(len(file), smaller * 1.05)
 
 
 def test_any_size_comes_out_within_the_limits_and_in_shape():
@@ -178,7 +219,7 @@ def test_a_wide_gamut_profile_is_applied(format, mode):
 
 @pytest.mark.parametrize("size", [(1, 5000), (5000, 1), (1, 200_000)])
 def test_one_pixel_wide(size):
-    result = compress_image(save(Image.new("RGB", size, QUADRANTS[0])))
+    result = compress_image(save(Image.new("RGB", size, QUADRANTS[0])), max_edge=2048)
     assert sorted((result.width, result.height)) == [1, 2048]
     assert_colours(result, QUADRANTS[0])
 
@@ -196,7 +237,9 @@ def test_real_transparency_gives_webp_and_an_opaque_channel_does_not():
 @pytest.mark.parametrize("palette", [False, True])
 def test_transparency_that_starts_far_down_survives_scaling_without_a_fringe(palette):
     image = cutout((2400, 1600))
-    result = load(compress_image(save(image.quantize(4) if palette else image)).data)
+    result = load(
+        compress_image(save(image.quantize(4) if palette else image), max_patches=2500).data
+    )
     pixels = np.asarray(result)
     assert np.abs(corners(result)[:3] - QUADRANTS[:3]).max() <= 2
     assert (pixels[0, :, 3].min(), pixels[-1, -1, 3]) == (255, 0)

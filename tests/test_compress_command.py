@@ -1,10 +1,12 @@
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from tests.pictures import load, quadrants, raw_png, save
+from tests.wires import words
 
 WIDE = save(quadrants(3000, 300))
 
@@ -35,6 +37,22 @@ def test_json_gives_sizes_before_and_after(run, tmp_path):
     copy = (tmp_path / "a/b/wide.small.png").read_bytes()
     assert (report["bytes_before"], report["bytes_after"]) == (len(WIDE), len(copy))
     assert report["width"] == load(copy).width == 2000
+
+
+def test_a_retina_screenshot_of_text_does_not_grow(run, tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (program := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program)
+        page = browser.new_page(viewport={"width": 1440, "height": 900}, device_scale_factor=2)
+        for name, size in (("large.png", 24), ("small.png", 14)):
+            lines = "".join(f"<p>{words(300, seed)}" for seed in range(40))
+            page.set_content(f"<body style='font: {size}px/1.5 sans-serif'>{lines}")
+            page.screenshot(path=tmp_path / name)
+    for report in json.loads(run("large.png", "small.png", "--json").stdout):
+        written = tmp_path / (report["output"] or report["file"])
+        assert written.stat().st_size == report["bytes_after"] <= report["bytes_before"]
 
 
 def test_a_bad_file_is_named_and_the_rest_go_on(run, tmp_path):

@@ -29,7 +29,8 @@ def compress(
     """Write a copy of each image that is small enough to send to a model.
 
     A copy of shot.png is named shot.small.png or shot.small.jpg.
-    No file is ever overwritten, and an image that needs nothing gets no copy.
+    No file is ever overwritten. An image that needs nothing gets no copy, and neither does one
+    that breaks no limit and would not get smaller.
 
     Example: bytebudget compress screenshots/*.png --provider anthropic --out small
 

@@ -1,7 +1,8 @@
 """Compression for the moment a tool produces an image."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import ceil
 from typing import TYPE_CHECKING, TypedDict, Unpack
@@ -11,7 +12,7 @@ from bytebudget.events import log
 from bytebudget.forking import cached_property
 from bytebudget.images import recipe
 from bytebudget.images.header import Header, data_uri
-from bytebudget.images.recipe import Size, fit, tightest
+from bytebudget.images.recipe import Recipe, Size, fit, tightest
 from bytebudget.images.repair import takes
 from bytebudget.images.source import ImageInput, Source, Undecodable, content_bytes, open_source
 from bytebudget.limits.presets import preset_settings
@@ -20,8 +21,12 @@ from bytebudget.limits.vision import seen_size
 
 if TYPE_CHECKING:
     from bytebudget.images.picture import Picture
+    from bytebudget.images.squeeze import Encoded
 
 Region = tuple[int, int, int, int]
+
+_USUAL_SAMPLE_ERROR = 1.2
+"""How far a sample of rows overstates a screenshot's PNG, at the median."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,9 @@ def compress_image(
 ) -> CompressedImage:
     """Scale and compress an image for a model. One that needs nothing comes back byte for byte.
 
+    So does one that breaks no limit of the provider's or the caller's, if the result would be no
+    smaller. The defaults of `max_edge` and `max_patches` are preferences, not such limits.
+
     Args:
         image: A file's bytes, a data URI, a path, a PIL image or a numpy array.
         provider: A preset's name, such as "anthropic": its formats and tighter limits apply.
@@ -137,7 +145,7 @@ def tile_image(
     gaps = ceil((height - rows) / (rows - min(overlap, rows // 2)))
     size = rules.size((across, max(1, round(rows * across / width))))
     return [
-        _encode(picture.band(top, top + rows, size), (0, top, width, top + rows), source, rules)
+        _tile(picture.band(top, top + rows, size), (0, top, width, top + rows), source, rules)
         for top in ((height - rows) * step // gaps for step in range(gaps + 1))
     ]
 
@@ -148,8 +156,9 @@ class Rules:
 
     settings: Settings
     model: str = ""
-    edge: int = recipe.EDGE
-    patches: int = recipe.PATCHES
+    provider: str = ""
+    edge: int | None = None
+    patches: int | None = None
     most: int | None = None
     """A cap in bytes that holds like the provider's own."""
 
@@ -159,40 +168,47 @@ class Rules:
         return tightest(self.most, recipe.file_size(cap) if cap else None)
 
     def size(self, full: Size) -> Size:
+        """The size to scale to: within the limits, and the defaults where the caller set none."""
+        edge, patches = self.edge or recipe.EDGE, self.patches or recipe.PATCHES
+        # Some providers scale alike for all their models.
+        return self._fit(full, edge, patches, self.model or self.provider)
+
+    def _fit(self, full: Size, edge: int | None, patches: int | None, model: str) -> Size:
         # How many images will join this one is not known, so it keeps to the cap for many.
         settings = self.settings
-        edge = tightest(self.edge, settings.max_image_edge, settings.many_images_edge)
-        size = fit(full, edge, tightest(self.patches, settings.max_image_patches))
-        while self.model and all(size) and (seen := seen_size(self.model, *size)) != size:
+        edge = tightest(edge, settings.max_image_edge, settings.many_images_edge)
+        size = fit(full, edge, tightest(patches, settings.max_image_patches))
+        while model and all(size) and (seen := seen_size(model, *size)) != size:
             size = seen
         return size
 
-    def allow(self, header: Header) -> bool:
-        """Whether a file needs no scaling or converting, and the provider would take it."""
+    def allow(self, header: Header, size: Size) -> bool:
+        """Whether a file that is to have `size` breaks no limit as it is."""
         full = header.width, header.height
         return (
             takes(header, self.settings)
             and header.bytes == tightest(header.bytes, self.ceiling)
-            and self.size(full) == full
+            and (size == full or self._fit(full, self.edge, self.patches, self.model) == full)
         )
 
 
 def compress_under(source: Source, rules: Rules) -> CompressedImage:
     """`compress_image`, with its options already resolved."""
-    allowed = source.header is not None and rules.allow(source.header)
+    size = rules.size(source.size)
+    allowed = source.header is not None and rules.allow(source.header, size)
     small = source.weight <= rules.settings.image_threshold
     try:
-        if allowed and small and source.whole():
+        if allowed and small and size == source.size and source.whole():
             return _as_it_is(source)
-        picture, full = source.decode(rules.size(source.size))
+        picture, full = source.decode(size)
+        plan = _plan(picture, source, rules)
+        result = _avoid_growth(picture, plan, source)
+        if allowed and len(result.file) >= source.weight and source.whole():
+            heavy = f"the image cannot be made smaller than {show_size(source.weight)}"
+            return _as_it_is(source, None if small else heavy)
     except Undecodable as error:
         return _as_it_is(source, str(error))
-    result = _encode(picture, (0, 0, *full), source, rules)
-    if allowed and not small and result.bytes_after >= source.weight:
-        return _as_it_is(
-            source, f"the image cannot be made smaller than {show_size(source.weight)}"
-        )
-    return result
+    return _compressed(result, (0, 0, *full), source, plan)
 
 
 @lru_cache(64)
@@ -210,23 +226,61 @@ def _rules(
     caps = check_settings({"max_image_edge": max_edge, "max_image_patches": max_patches})
     return Rules(
         Settings(**preset_settings(provider, model or "", format) | sizes),
-        model or provider or "",  # Some providers scale alike for all their models.
-        caps.get("max_image_edge", recipe.EDGE),
-        caps.get("max_image_patches", recipe.PATCHES),
+        model or "",
+        provider or "",
+        caps.get("max_image_edge"),
+        caps.get("max_image_patches"),
     )
 
 
-def _encode(picture: "Picture", region: Region, source: Source, rules: Rules) -> CompressedImage:
-    from bytebudget.images.squeeze import squeeze
-
+def _plan(picture: "Picture", source: Source, rules: Rules) -> Recipe:
     # A PNG that is too heavy at the very size it is to have would only be so again.
     redrawn = sorted(picture.size) != sorted(source.size)
-    header, settings = source.header, rules.settings
+    header = source.header
     lossless = header is None or (header.format == "png" and (redrawn or header.animated))
-    plan = recipe.compression(picture.size, lossless, settings, rules.ceiling)
-    result = squeeze(picture, plan)
+    return recipe.compression(picture.size, lossless, rules.settings, rules.ceiling)
+
+
+def _tile(picture: "Picture", region: Region, source: Source, rules: Rules) -> CompressedImage:
+    from bytebudget.images.squeeze import squeeze
+
+    plan = _plan(picture, source, rules)
+    return _compressed(squeeze(picture, plan), region, source, plan)
+
+
+def _avoid_growth(picture: "Picture", plan: Recipe, source: Source) -> "Encoded":
+    """The first encoding that is no larger than the source's file, or else the smallest."""
+    from bytebudget.images.squeeze import Encoded, squeeze
+
+    def png(file: bytes | None) -> Iterator[Encoded]:
+        if file and "png" in plan.formats:
+            yield Encoded(file, "image/png", picture.size)
+
+    def attempts() -> Iterator[Encoded]:
+        # Scaling blurs text into many shades, so a PNG with fewer pixels is often larger.
+        if source.weight < plan.lossless:
+            yield from png(picture.png(source.weight, _USUAL_SAMPLE_ERROR))
+            once = replace(plan, lossless=0, qualities=plan.qualities[:1], rounds=0, ceiling=None)
+            yield squeeze(picture, once)
+        yield (usual := squeeze(picture, plan))
+        if not plan.lossless:
+            yield from png(picture.png(len(usual.file)))
+
+    if source.header is None:
+        return squeeze(picture, plan)
+    results = []
+    for result in attempts():
+        results.append(result)
+        if len(result.file) <= source.weight:
+            break
+    return min(results, key=lambda result: len(result.file))
+
+
+def _compressed(result: "Encoded", region: Region, source: Source, plan: Recipe) -> CompressedImage:
     after, warning = len(result.file), None
-    if after > max(plan.target, plan.lossless * (result.media_type == "image/png")):
+    # The target is for what is over the threshold: as a PNG, or as it came.
+    light = result.media_type == "image/png" or source.weight < plan.lossless
+    if after > max(plan.target, plan.lossless * light):
         warning = (
             f"the image is still {show_size(after)}, over the target of {show_size(plan.target)}"
         )

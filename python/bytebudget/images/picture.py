@@ -60,7 +60,7 @@ class Picture:
         flat.paste(image, mask=alpha)
         return Picture.of(flat)
 
-    def png(self, limit: int) -> bytes | None:
+    def png(self, limit: int, error: float = _SAMPLE_ERROR) -> bytes | None:
         """The picture as a PNG, if that takes at most `limit` bytes.
 
         A sample of rows chooses the filter, and spares a photograph an encode that cannot fit.
@@ -68,7 +68,7 @@ class Picture:
         sample = self.raster.sample()
         weight, filtered = min((len(sample.png(filtered)), filtered) for filtered in (False, True))
         rows = sample.size[1]
-        if rows >= _FAIR_SAMPLE and weight * self.size[1] / rows > limit * _SAMPLE_ERROR:
+        if rows >= _FAIR_SAMPLE and weight * self.size[1] / rows > limit * error:
             return None
         file = self.raster.png(filtered)
         return file if len(file) <= limit else None
