@@ -44,6 +44,7 @@ invalid
 400 | image | - | 图片包含敏感内容
 400 | image | - | This model does not support images larger than 2048 pixels
 400 | image | - | Base64 images are not supported
+400 | image | - | JPEG decoder: premature end of input
 400 | image | - | height and width must be larger than 28
 400 | document | - | The uploaded file is not a PDF
 400 | audio | - | Audio may be at most 30 seconds long
@@ -91,6 +92,7 @@ unreachable
 400 | image | - | Error while downloading https://example.com/a.png?sig=1.
 400 | image | - | Failed to download the image: it is over the size limit
 400 | image | - | The image URL has expired
+400 | image | - | The image URL host 'example.com' is not allowed
 400 | image | - | The image URL returned HTTP 404
 400 | image | - | Could not load the image from its URL: 403 Forbidden
 400 | image | - | Image URLs are not supported; send base64
