@@ -28,6 +28,7 @@ invalid
 400 | audio | - | The audio file could not be decoded.
 400 | audio | - | Audio duration of 1900 seconds is over the maximum of 1500
 400 | video | - | The video is too long.
+400 | video | - | The video file size exceeds 100 MB
 400 | video | - | The video must have at least 2 frames per second
 400 | video | - | messages.1.content.0.video.source.media_type: unsupported media type
 400 | image | image/svg+xml | Unsupported MIME type: image/svg+xml

@@ -35,6 +35,7 @@ body_too_large bytes
 400 | 67108864 | The combined size of all inline images must stay under 64 MiB
 400 | 25000000 | Value at 'body' is invalid: must have length less than or equal to 25000000
 400 | - | 请求体过大
+413 | - | The audio file is too large
 400 | 8388608 | Request too large: 9437184 bytes received, limit is 8388608 bytes
 400 | ~4500000 | payload size (5.1 MB) is above the 4.5 MB allowed
 400 | 33554432 | body exceeds the configured size limit (33554432)
@@ -204,6 +205,9 @@ thinking_mismatch -
 400 | - | Invalid image. The model does not support vision input.
 400 | - | Invalid content type. image_url is only supported by certain models.
 400 | - | Timeout while downloading the image
+400 | - | The audio input is too long
+400 | - | Input audio exceeds 25 MB
+400 | - | The video file size exceeds 100 MB
 400 | - | Invalid 'input[2].content[0].image_url'. Expected an image MIME type, but got unsupported MIME type 'audio/mpeg'.
 400 | - | Unsupported MIME type: 'video/mp4'. Allowed types are image/png and image/jpeg.
 400 | - | Invalid image: data:application/pdf;base64,JVBERi0xLjQK
