@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from bytebudget import Guard
 from bytebudget.store import Store, open_store
 
 SHARED = ["sqlite", pytest.param("redis", marks=pytest.mark.servers)]
@@ -45,3 +46,10 @@ def until(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
+
+
+def worker(spec, **options):
+    """A guard that shares nothing with the others but the store, as in another process."""
+    guard = Guard(**options)
+    object.__setattr__(guard._context, "store", reopen(spec) if spec else Store())
+    return guard

@@ -206,7 +206,7 @@ def test_a_broken_file_gets_one_line_with_its_name_and_the_cause(run, command, c
 def test_other_slips_are_named(run, tmp_path):
     assert run("explain", "gone.json").status == "bytebudget: gone.json: No such file or directory"
     assert "Did you mean --limit?" in run("explain", "--limt", "1MB", REQUEST).err
-    assert "the unit must be" in run("explain", REQUEST, "--limit", "16M").status
+    assert "the unit must be" in run("explain", REQUEST, "--limit", "16X").status
     assert 'no "contents"' in run("explain", REQUEST, "--format", "gemini").status
     (tmp_path / "bytebudget.toml").write_text("[providers.x]\nmax_imgs = 3")
     assert "'max_imgs'; did you mean 'max_images'?" in run("explain", REQUEST).status

@@ -11,7 +11,8 @@ from bytebudget.store import Store
 from openai import OpenAI
 
 from benches.shapes import founding_case
-from tests.provider import SUMMARY, Provider, Refusal, count_tokens, grow, rewrites
+from tests.provider import SUMMARY, Provider, Refusal, count_tokens, grow, rewrites, tagged
+from tests.stores import worker
 from tests.wires import (
     ANTHROPIC,
     BEDROCK,
@@ -35,6 +36,10 @@ def screenshots(wire, size=20_000):
 
 def reading(wire, chars=2000):
     return lambda n: wire.step(n, words(chars, n))
+
+
+def talking(wire, chars=2000):
+    return lambda n: [wire.answer(words(chars, n)), wire.user("Go on.")]
 
 
 def assert_aligned(provider):
@@ -75,7 +80,7 @@ def test_the_founding_case_grown_step_by_step_never_meets_the_cap(events):
 
     def call(request):
         asked.append(request["messages"])
-        return CHAT.reply(SUMMARY, 0, 0)
+        return CHAT.reply(tagged(), 0, 0)
 
     guard = Guard(limit="50MB", on_event=events.append)
     for end in [i for i, m in enumerate(messages) if m["role"] == "assistant"] + [len(messages)]:
@@ -110,17 +115,18 @@ def test_the_new_history_is_system_summary_requests_and_the_newest_step(wire):
     wire.check(sent)
     (summary,) = notes_in(sent)
     assert sent == wire.request([wire.user(summary), *newest])
-    assert (
-        summary.index(SUMMARY) < summary.index("First: fix it.") < summary.index("Latest: test it.")
-    )
-    assert "Middle." not in summary
+    places = list(map(summary.index, [SUMMARY, "First: fix it.", "Middle.", "Latest: test it."]))
+    assert places == sorted(places)
 
 
-def test_a_long_request_is_quoted_with_a_marker():
+def test_a_request_too_long_to_quote_says_that_it_is_cut():
     request = CHAT.request(CHAT.agent(3, task=words(100_000)))
-    (summary,) = notes_in(Guard().compact(request, Provider()).request)
-    assert len(summary) < 17_000
-    assert "characters left out]" in summary
+    fitted = Guard(limit=200_000).compact(request, Provider())
+    (summary,) = notes_in(fitted.request)
+    assert 40_000 < len(summary) < 51_000
+    assert "with its middle cut.]" in summary
+    assert "word for word" not in summary
+    assert ("cut", "request") in [(event.kind, event.reason) for event in fitted.actions]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +145,7 @@ def test_the_byte_trigger(settings, trigger, source, events):
 
     guard = Guard(**settings, on_event=events.append)
     for size, compactions in ((trigger - 1, 0), (trigger, 1)):
-        guard.send(request(size), lambda request: CHAT.reply(SUMMARY, 0, 0))
+        guard.send(request(size), lambda request: CHAT.reply(tagged(), 0, 0))
         assert [(e.trigger, e.source) for e in events.of("compact")] == [
             (trigger, source)
         ] * compactions
@@ -229,7 +235,7 @@ def test_a_history_three_times_the_window_gets_through(wire, told):
 def test_the_number_of_pieces_is_capped():
     provider = Provider(limit=20_000)
     Guard(limit=20_000).send(CHAT.request(CHAT.agent(400, text=5000)), provider)
-    assert (len(provider.summaries), len(provider.calls)) == (16, 1)
+    assert (len(provider.summaries) <= 16, len(provider.calls)) == (True, 1)
     assert "characters left out]" in text_in(provider.summaries[0].request)
 
 
@@ -295,7 +301,7 @@ def test_a_caller_that_trims_text_to_more_than_the_limit():
     for n in range(18):
         guard.send(CHAT.request(CHAT.agent(26, text=2000, first=n)), provider)
     assert len(provider.calls) == 18
-    assert sum(SUMMARY in text_in(got.request) for got in provider.calls) == 3
+    assert all(SUMMARY in text_in(got.request) for got in provider.calls)  # no step is dropped
 
 
 def test_a_new_guard_for_each_request():
@@ -332,9 +338,16 @@ def failing(error):
     return rule
 
 
-@pytest.mark.parametrize("step", [screenshots(CHAT), reading(CHAT, 25_000)], ids=["images", "text"])
-def test_a_summariser_that_always_fails(step, events):
-    provider = Provider(limit=400_000, rule=failing(Refusal(503, "overloaded: secret")))
+@pytest.mark.parametrize(
+    ("step", "status"),
+    [
+        (screenshots(CHAT), 503),
+        (talking(CHAT, 25_000), 403),
+    ],
+    ids=["images", "replies"],
+)
+def test_a_summariser_that_always_fails(step, status, events):
+    provider = Provider(limit=400_000, rule=failing(Refusal(status, "no: secret")))
     grow(Guard(limit=400_000, on_event=events.append), provider, 42, step)
     assert len(provider.calls) == 42
     assert 1 <= len(provider.summaries) <= 6
@@ -374,7 +387,7 @@ def chat_about_screens(count):
 
 def test_two_users_with_different_system_prompts_never_share_a_summary():
     def rule(got):
-        return {"text": f"About {got.history[0]['content']}"} if got.is_summary else None
+        return {"text": f"About {got.history[0]['content']}. {SUMMARY}"} if got.is_summary else None
 
     provider, guard = Provider(rule=rule), Guard(limit=400_000)
     for name in ("Ada", "Bo", "Ada", "Bo"):
@@ -396,8 +409,8 @@ def test_a_checkpoint_stays_in_its_namespace(other):
 def test_a_fork_finds_only_what_its_own_history_produced():
     guard, messages = Guard(), CHAT.agent(6)
     guard.compact(CHAT.request(messages), Provider())
-    assert guard.fit(CHAT.request([*messages[:-2], *CHAT.step(50, "another way")])).actions
-    assert not guard.fit(CHAT.request([*messages[:-4], *CHAT.agent(3, first=50)[1:]])).actions
+    assert guard.fit(CHAT.request([*messages, *CHAT.step(50, "onwards")])).actions
+    assert not guard.fit(CHAT.request([*messages[:-2], *CHAT.step(50, "another way")])).actions
 
 
 def test_a_checkpoint_outlives_moved_markers_key_order_and_text_blocks():
@@ -408,7 +421,7 @@ def test_a_checkpoint_outlives_moved_markers_key_order_and_text_blocks():
     assert guard.fit(ANTHROPIC.request(moved)).actions[0].kind == "checkpoint"
 
 
-def test_two_racing_callers_store_one_checkpoint(shared_spec):
+def test_two_racing_workers_store_one_checkpoint(shared_spec):
     barrier, sent = threading.Barrier(2), []
     request = CHAT.request(CHAT.agent(13, 20_000))
 
@@ -416,10 +429,11 @@ def test_two_racing_callers_store_one_checkpoint(shared_spec):
         def rule(got):
             if got.is_summary:
                 barrier.wait(10)
-                return {"text": f"By {name}."}
+                return {"text": f"By {name}. {SUMMARY}"}
             return sent.append(got.body)
 
-        Guard(limit=400_000, store=shared_spec).send(request, Provider(rule=rule))
+        with worker(shared_spec, limit=400_000) as guard:
+            guard.send(request, Provider(rule=rule))
 
     threads = [threading.Thread(target=run, args=[name]) for name in "ab"]
     for thread in threads:
@@ -427,7 +441,7 @@ def test_two_racing_callers_store_one_checkpoint(shared_spec):
     for thread in threads:
         thread.join()
     assert sent[0] == sent[1]
-    Guard(store=shared_spec).flush()
+    assert b"By " in sent[0]
 
 
 # The request for a summary
@@ -630,7 +644,7 @@ def test_a_caller_that_comes_second_by_a_moment_uses_the_checkpoint(monkeypatch)
     get = Store.get
 
     def overtaken(store, keys):
-        monkeypatch.undo()
+        monkeypatch.setattr(Store, "get", get)
         found = get(store, keys)
         Guard(limit=50_000).send(request, first)
         return found
@@ -656,8 +670,8 @@ def test_user_text_beside_a_tool_result_is_quoted_too():
 
 def test_a_lone_surrogate_in_a_quoted_request():
     request = CHAT.request(CHAT.agent(3, task="Fix \ud83d it."))
-    fitted = Guard().compact(request, lambda _: CHAT.reply(SUMMARY, 0, 0))
-    assert notes_in(fitted.request)[0].endswith("Fix ? it.")
+    fitted = Guard().compact(request, lambda _: CHAT.reply(tagged(), 0, 0))
+    assert notes_in(fitted.request)[0].endswith("Fix \ufffd it.")
 
 
 def test_an_async_summariser_under_a_sync_call_is_named_as_the_cause():

@@ -3,11 +3,11 @@
 import html
 import json
 import re
-import time
 import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from string import Formatter
 from typing import get_args
@@ -318,11 +318,23 @@ def test_limits_can_be_changed_while_the_store_is_down(mount, redis_server):
 def test_forgetting_takes_one_setting_from_every_namespace(console):
     learn(console.store, b"a", limit=5_000_000, max_images=7)
     learn(console.store, b"b", limit=4_000_000)
-    assert "lowest of 2 namespaces 4 MB Size limit" in console.read("limits")
+    assert "4 MB Size limit" in console.read("limits")
     id = re.search(r'value="(\w+)"\s+aria-label="Forget Size', console.get("limits").text)[1]
     console.post("forget", data={"id": id})
-    [left] = open_store(console.store).scan(Kind.LIMIT).values()
-    assert list(json.loads(left)["lessons"]) == ["max_images"]
+    records = map(json.loads, open_store(console.store).scan(Kind.LIMIT).values())
+    left = [each["setting"] for record in records for each in record.get("rejections", ())]
+    assert left == ["max_images"]
+
+
+def test_a_learned_limit_can_be_made_a_setting(console):
+    request, url = CHAT.request(CHAT.agent(20, 20_000)), "https://small.example/v1"
+    with Guard(store=console.store, strategy="offload") as guard:
+        guard.send(request, Provider(limit=500_000), url=url)
+        learned = guard.fit(request, url=url).limit
+    id = re.search(r'value="(\w+)"\s+aria-label="Make it a', console.get("limits").text)[1]
+    assert console.submit("keep", id=id).status_code == 303
+    another = Guard(config=console.config).fit(CHAT.request(CHAT.agent(1)), url=url)
+    assert another.limit == learned < 500_000
 
 
 def test_only_traffic_without_a_row_is_offered(console):

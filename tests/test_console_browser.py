@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -135,14 +134,12 @@ def test_offers_and_forgetting_a_learned_limit(site):
     site.config.write_text('strategy = "offload"\n')
     site.guard.send(REQUEST, Provider(limit=1_000_000), **where)
     site.guard.flush()
-    assert site.guard.fit(REQUEST, **where).limit < 1_000_000
+    assert site.guard.fit(REQUEST, **where).bytes < 1_000_000
     page.reload()
     learned = page.get_by_role("region", name="Learned limits")
     for fact in ("small.example", "Request too large", "Inferred"):
         expect(learned).to_contain_text(fact)
-    expect(learned).to_contain_text(
-        time.strftime("%Y-%m-%d", time.localtime(time.time() + 7 * DAY))
-    )
+    expect(learned).to_contain_text("Those that met it (1)")
     press(page, "Forget Size limit, small.example test-model")
     expect(learned).to_contain_text("Nothing learned")
     assert site.guard.fit(REQUEST, **where).limit is None

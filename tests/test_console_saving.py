@@ -48,11 +48,11 @@ LAYOUTS = {
     "no last newline": FILE.rstrip(),
     "crlf": FILE.replace("\n", "\r\n"),
     "comments only": "# To do\n",
-    "out of order": "[providers.a]\nlimit = 9\n# b\n[providers.b]\n# m\n[providers.a.models.m]\n",
-    "model only": "# m\n[providers.a.models.m]\nlimit = 9\n",
-    "inline": "[providers]\na = { limit = 9, models = { m = { window = 5 } } } # a\nb = {}\n",
-    "dotted": "providers.a.limit = 9 # a\nproviders.b.models.m.window = 5\n",
-    "dotted in a table": "[providers.a]\nlimit = 9\nmodels.m.window = 5 # m\n",
+    "out of order": "[providers.a]\nwindow = 9\n# b\n[providers.b]\n# m\n[providers.a.models.m]\n",
+    "model only": "# m\n[providers.a.models.m]\nlimit = 9000\n",
+    "inline": "[providers]\na = { limit = 9000, models = { m = { window = 5 } } } # a\nb = {}\n",
+    "dotted": "providers.a.limit = 9000 # a\nproviders.b.models.m.window = 5\n",
+    "dotted in a table": "[providers.a]\nlimit = 9000\nmodels.m.window = 5 # m\n",
     "long list": '[providers.a]\nhosts = [\n  "a.example", # old\n  "b.example",\n]\n',
 }
 
@@ -154,10 +154,10 @@ def test_off_and_on_again_gives_the_same_bytes(path):
 
 
 def test_a_byte_order_mark_and_mixed_line_endings_stay(path):
-    before = b"\xef\xbb\xbf# a\r\nlimit = 5\r\n# b\nwindow = 7\n"
+    before = b"\xef\xbb\xbf# a\r\nlimit = 5000\r\n# b\nwindow = 7\n"
     path.write_bytes(before)
-    change(path, {("limit",): 6})
-    assert path.read_bytes() == before.replace(b"5", b"6")
+    change(path, {("limit",): 6000})
+    assert path.read_bytes() == before.replace(b"5000", b"6000")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs modes and links")
@@ -178,7 +178,7 @@ def test_a_link_stays_a_link_and_the_file_keeps_its_mode_and_owner(path):
 
 def test_what_a_guard_would_refuse_is_not_written(path):
     with pytest.raises(SettingsError, match="image_target must be below"):
-        change(path, {("image_threshold",): 5})
+        change(path, {("image_threshold",): 5000})
     assert path.read_text() == FILE
 
 

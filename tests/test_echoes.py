@@ -7,7 +7,7 @@ from bytebudget import Refusal, classify_error
 from bytebudget.limits import echoes
 from bytebudget.limits.echoes import without_echo
 from bytebudget.limits.media_faults import media_fault
-from bytebudget.limits.refusals import is_garbled
+from bytebudget.limits.refusals import mentions
 
 from tests.test_refusals import REAL, envelopes
 
@@ -33,7 +33,11 @@ FRAMES = [
 
 
 def reading(status, body):
-    return classify_error(status, body) or media_fault(status, body) or is_garbled(status, body)
+    return (
+        classify_error(status, body)
+        or media_fault(status, body)
+        or mentions("garbled", status, body)
+    )
 
 
 @pytest.mark.parametrize("frame", FRAMES)

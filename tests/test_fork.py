@@ -14,7 +14,7 @@ from pathlib import Path
 import bytebudget
 import openai
 import pytest
-from bytebudget.history import notes
+from bytebudget.history import model
 from bytebudget.images import compress
 
 from tests.provider import Provider, grow
@@ -120,10 +120,10 @@ def test_a_wrapped_client():
 @pytest.mark.parametrize(
     ("module", "name", "work"),
     [
-        (notes, "is_ours", lambda: converse(bytebudget.Guard(limit=LIMIT, strategy="offload"))),
+        (model, "image_tokens", lambda: converse(bytebudget.Guard(limit=LIMIT))),
         (compress, "content_bytes", lambda: bytebudget.compress_image(png(1000)).data),
     ],
-    ids=["offload", "compress"],
+    ids=["history", "compress"],
 )
 def test_a_thread_that_is_working_out_a_cached_property(monkeypatch, module, name, work):
     original, inside, forked = getattr(module, name), threading.Event(), threading.Event()

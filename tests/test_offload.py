@@ -115,6 +115,8 @@ def test_the_newest_image_is_compressed_before_it_is_given_up(wire):
 
 def test_a_document_that_can_never_fit_takes_nothing_with_it(wire):
     messages = [*wire.agent(1, 5000), *wire.step(1, "ok", wire.pdf(pdf(1) + bytes(900_000)))]
+    if wire is CHAT:  # where only the user can bring a document
+        messages += [CHAT.answer("It will not open."), CHAT.user("Go on without it.")]
     fitted = offload(limit=500_000).fit(wire.request(messages))
     assert len(images_in(fitted.request)) == 1
     assert fitted.bytes < 20_000
@@ -151,7 +153,7 @@ def test_a_placeholder_describes_the_image_and_recall_finds_it(wire):
 
 @pytest.mark.parametrize("most", [64, 200, 512])
 def test_a_placeholder_keeps_to_its_size(most):
-    messages = [CHAT.user("Go."), *CHAT.step(0, "ok", CHAT.pdf(pdf(1), "报告" * 400))]
+    messages = [CHAT.user("Go.", CHAT.pdf(pdf(1), "报告" * 400)), *CHAT.step(0, "ok")]
     (note,) = notes_in(
         offload(max_documents=0, placeholder_bytes=most).fit(CHAT.request(messages)).request
     )
@@ -247,7 +249,8 @@ def said(role, *parts):
     ],
 )
 def test_media_is_found_wherever_it_can_sit(wire, message):
-    request = wire.request([*wire.agent(1), message, *wire.agent(3, first=1)[1:]])
+    later = [*wire.agent(3, first=1)[1:], wire.answer("Done."), wire.user("More.")]
+    request = wire.request([*wire.agent(1), message, *later])
     guard = offload(limit=50_000)
     fitted = guard.fit(request)
     assert fitted.bytes < 5000

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.pictures import pdf
-from tests.wires import RESPONSES, images_in, notes_in, png, words
+from tests.wires import CHAT, RESPONSES, files_in, images_in, notes_in, png, words
 
 TEXTS = st.one_of(
     st.integers(1, 400).map(words), st.text(min_size=1, max_size=30).map("x{}".format)
@@ -44,7 +44,7 @@ def calls_of(wire, task, steps):
         ]
 
     messages = [wire.user("Do this.", *parts(99, task))]
-    yield wire.request(messages)
+    yield wire.request(messages), len(task)
     for n, (kind, text, media) in enumerate(steps):
         if kind == "computer" and wire is RESPONSES:
             step = wire.computer_step(n, png(media[0][1] if media else 300, n, 64, 48))
@@ -53,7 +53,12 @@ def calls_of(wire, task, steps):
         else:
             step = wire.step(n, text, *parts(n, media))
         messages = messages + step
-        yield wire.request(messages)
+        is_users = kind == "chat" or (wire is CHAT and any(what == "pdf" for what, _ in media))
+        yield wire.request(messages), len(media) * is_users
+
+
+def files(message):
+    return [*images_in(message), *files_in(message, b"%PDF")]
 
 
 def ids_in(request):
@@ -65,7 +70,7 @@ def ids_in(request):
 def test_the_promises_hold_on_every_call(wire, task, steps, options):
     guard, limit = Guard(**options), options["limit"]
     previous = None
-    for request in calls_of(wire, task, steps):
+    for request, attached in calls_of(wire, task, steps):
         original = copy.deepcopy(request)
         fitted = guard.fit(request)
         sent, body = fitted.request, wire.dumps(fitted.request)
@@ -74,17 +79,24 @@ def test_the_promises_hold_on_every_call(wire, task, steps, options):
         capped = options.keys() & {"max_images", "max_documents"}
         if len(wire.dumps(request)) <= limit * 0.95 and not capped:
             assert sent is request
-        assert (sent is request) == (not fitted.actions)
+        edits = [event for event in fitted.actions if event.reason != "over_limit"]
+        assert (sent is request) == (not edits)
 
-        assert len(body) == fitted.bytes <= limit
-        assert len(images_in(sent)) <= options.get("max_images", 99)
+        assert len(body) == fitted.bytes
+        fits = len(body) <= limit and len(images_in(sent)) <= options.get("max_images", 99)
+        # Only the user's newest attachments keep it from fitting, and they are all still there.
+        assert fits or len(edits) < len(fitted.actions)
+        if not attached:
+            assert fits
+        elif options.get("max_images") != 0:
+            assert len(files(sent[wire.key][-1])) == attached
 
         reloaded = json.loads(wire.dumps(request)) if wire.name != "bedrock" else original
         assert wire.dumps(Guard(**options).fit(reloaded).request) == body
         assert guard.fit(sent).request is sent
         if previous:
             assert ids_in(previous) <= ids_in(sent)
-            if all(event.repeated for event in fitted.actions):
+            if all(event.repeated for event in edits):
                 assert sent[wire.key][: len(previous[wire.key])] == previous[wire.key]
 
         wire.check(sent)

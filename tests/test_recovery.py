@@ -1,6 +1,6 @@
 import asyncio
 import json
-import time
+import logging
 
 import httpx2
 import pytest
@@ -8,8 +8,8 @@ from bytebudget import Guard
 
 from tests.pictures import load, noise, pdf, save
 from tests.provider import Provider, Refusal, count_tokens, grow
-from tests.stores import reopen
-from tests.test_compaction import reading, screenshots
+from tests.stores import worker
+from tests.test_compaction import reading, screenshots, talking
 from tests.wires import (
     ANTHROPIC,
     BEDROCK,
@@ -78,7 +78,7 @@ def test_an_html_413_from_a_proxy_with_an_8_kb_cap():
     assert len(provider.refused) <= 2
 
 
-def test_a_stated_limit_is_kept_for_that_model_and_host_for_seven_days(monkeypatch):
+def test_a_stated_limit_is_kept_for_that_conversation_model_and_host():
     message = "Exceeded limit on max bytes to request body : 300000"
     guard, request = Guard(strategy="offload"), CHAT.request(CHAT.agent(20, 20_000))
     guard.send(request, Provider(rule=refusing(400, message, over(300_000))), url="a.example")
@@ -87,26 +87,22 @@ def test_a_stated_limit_is_kept_for_that_model_and_host_for_seven_days(monkeypat
     assert Guard(limit=900_000).fit(request, url="a.example").limit == 300_000
     assert guard.fit(request, url="b.example").limit is None
     assert guard.fit(request | {"model": "other"}, url="a.example").limit is None
-    later = time.time() + 7 * 24 * 3600 + 1
-    monkeypatch.setattr(time, "time", lambda: later)
-    assert guard.fit(request, url="a.example").limit is None
+    assert guard.fit(CHAT.request(CHAT.agent(20, 20_000, first=50)), url="a.example").limit is None
 
 
-@pytest.mark.parametrize(("accepted", "learned"), [(2, "half"), (12, "accepted")])
-def test_with_no_figure_the_limit_is_half_or_the_largest_accepted(accepted, learned):
-    provider, guard = Provider(limit=400_000), Guard(strategy="offload")
-    for steps in (accepted, 20):
-        guard.send(CHAT.request(CHAT.agent(steps, 20_000)), provider)
+@pytest.mark.parametrize(("accepted", "learned"), [(2, "80%"), (15, "accepted")])
+def test_with_no_figure_the_limit_is_80_percent_or_the_largest_accepted(accepted, learned):
+    provider, guard = Provider(limit=420_000), Guard(strategy="offload")
+    for steps in (accepted, 16):
+        guard.send(request := CHAT.request(CHAT.agent(steps, 20_000)), provider)
     largest, refused, _ = sizes(provider)
-    expected = {"half": refused // 2, "accepted": largest}[learned]
-    assert guard.fit(CHAT.request(CHAT.agent(1))).limit == expected
+    assert guard.fit(request).limit == {"80%": refused * 4 // 5, "accepted": largest}[learned]
 
 
 def test_another_worker_uses_what_one_has_learned_and_summarised(shared_spec):
-    provider, first, second = Provider(limit=400_000), Guard(store=shared_spec), Guard()
+    provider, first, second = Provider(limit=400_000), worker(shared_spec), worker(shared_spec)
     messages = grow(first, provider, 16, screenshots(CHAT))
     first.flush()
-    object.__setattr__(second._context, "store", reopen(shared_spec))
     second.send(CHAT.request(messages), provider)
     second.flush()
     assert provider.calls[-1].body == provider.calls[-2].body
@@ -135,10 +131,7 @@ def test_recovery_is_the_same_when_async():
     ("status", "message"),
     [
         (429, "Too many tokens, please wait before trying again."),
-        (
-            413,
-            "Request too large for model on tokens per minute (TPM): Limit 6000, Requested 10338",
-        ),
+        (429, "Rate limit reached on tokens per minute: Limit 6000, Used 5000, Requested 2000"),
         (
             400,
             "This model's maximum context length is 65536 tokens. However, you requested "
@@ -167,9 +160,9 @@ def test_a_summed_image_cap_is_a_total():
 
 
 def test_each_endpoint_of_a_host_has_its_own_cap():
-    guard, host = Guard(strategy="offload"), "https://dashscope.aliyuncs.com/compatible-mode"
-    for wire, limit in ((CHAT, 6 * 2**20), (RESPONSES, 10 * 2**20)):
-        fitted = guard.fit(wire.request(wire.agent(4, 2_500_000)), url=host + wire.path)
+    guard, host = Guard(strategy="offload"), "https://bedrock-mantle.us-east-1.api.aws"
+    for wire, limit in ((ANTHROPIC, 39 * 10**6), (RESPONSES, 34 * 10**6)):
+        fitted = guard.fit(wire.request(wire.agent(13, 2_500_000)), url=host + wire.path)
         assert fitted.bytes < fitted.limit == limit
 
 
@@ -181,7 +174,7 @@ def test_a_byte_cap_worded_as_a_token_overflow():
     ]
     request = BEDROCK.request([BEDROCK.user("Go."), *steps])
     guard.send(request, provider)
-    assert guard.fit(request).limit < 2_500_000
+    assert guard.fit(request).bytes < 2_500_000
 
 
 def test_a_truncated_body_called_invalid_json():
@@ -222,13 +215,13 @@ def test_an_output_allowance_that_takes_half_the_window_is_refused_only_once():
 def test_a_tokenizer_that_counts_double_and_no_summary_to_be_had(strategy):
     def rule(got):
         if got.is_summary:
-            raise Refusal(503, "Overloaded")
+            raise Refusal(403, "Not allowed")
         if (tokens := 2 * count_tokens(got.request)) > 40_000:
             raise Refusal(400, f"prompt is too long: {tokens} tokens > 40000 maximum")
         return {"tokens": tokens}
 
     provider = Provider(rule=rule)
-    step = reading(CHAT) if strategy == "compact" else screenshots(CHAT, 500)
+    step = talking(CHAT) if strategy == "compact" else screenshots(CHAT, 500)
     grow(Guard(strategy=strategy), provider, 90, step)
     assert len(provider.calls) == 90
     assert len([got for got in provider.refused if not got.is_summary]) <= 3
@@ -241,25 +234,31 @@ def test_offload_sheds_images_for_the_window():
     assert len(provider.refused) <= 2
 
 
-def test_one_502_is_retried_unchanged_and_teaches_nothing():
+def test_one_502_is_the_callers_and_teaches_nothing():
     provider = Provider(rule=refusing(502, "Bad Gateway", lambda got: len(provider.received) == 1))
     guard, request = Guard(), CHAT.request(CHAT.agent(20, 20_000))
+    with pytest.raises(Refusal, match="502"):
+        guard.send(request, provider)
     guard.send(request, provider)
     assert [got.request for got in provider.received] == [request, request]
     assert guard.fit(request).limit is None
 
 
 @pytest.mark.parametrize("error", [Refusal(502, "Bad Gateway"), ConnectionResetError()], ids=repr)
-def test_a_repeated_502_or_hang_up_is_answered_by_offload_for_that_call_only(error):
+def test_content_goes_only_after_three_calls_in_a_row_met_a_502_or_a_hang_up(error, events):
     def rule(got):
-        if len(got.body) > 300_000:
+        if len(got.body) > 450_000:
             raise error
 
-    provider, guard, request = Provider(rule=rule), Guard(), CHAT.request(CHAT.agent(20, 20_000))
+    provider, request = Provider(rule=rule), CHAT.request(CHAT.agent(20, 20_000))
+    guard = Guard(strategy="offload", on_event=events.append)
+    for _ in range(3):
+        with pytest.raises(type(error)):
+            guard.send(request, provider)
+    assert [got.request for got in provider.received] == [request] * 3
     guard.send(request, provider)
-    assert sizes(provider)[0] == sizes(provider)[1] > sizes(provider)[2]
-    assert not provider.summaries
-    assert guard.fit(request).request is request
+    assert len(provider.received) == 5
+    assert events.of("recover", "suspected_size")[0].level == logging.WARNING
 
 
 def test_a_502_on_a_size_that_has_passed_before_is_the_callers():

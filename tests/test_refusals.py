@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from bytebudget import Refusal, classify_error
 from bytebudget.limits.media_faults import media_fault
-from bytebudget.limits.refusals import is_garbled, mentions
+from bytebudget.limits.refusals import mentions
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -283,7 +283,7 @@ def test_real_errors():
         refusal = classify_error(row["status"], row["body"])
         got = (refusal.kind, refusal.limit) if refusal else ("other", None)
         assert got == (row["kind"], row["limit"]), row
-        assert not is_garbled(row["status"], row["body"])
+        assert not mentions("garbled", row["status"], row["body"])
 
 
 @pytest.mark.parametrize(
@@ -367,7 +367,7 @@ def test_an_echo_of_the_request_is_not_read(typed, said, kind, padding):
     ],
 )
 def test_a_body_called_broken(status, message, garbled):
-    assert is_garbled(status, {"error": {"message": message}}) is garbled
+    assert mentions("garbled", status, {"error": {"message": message}}) is garbled
     assert classify_error(status, message) is None
 
 
@@ -416,7 +416,7 @@ def test_odd_bodies():
     for body in (None, 5, b"\xff\xfe", "\ud800", Broken(), cycle, {1: 2}, [""] * 10**6, *huge):
         assert classify_error(400, body) is None
         assert classify_error(413, body).kind == "body_too_large"
-        assert not is_garbled(400, body)
+        assert not mentions("garbled", 400, body)
         assert media_fault(400, body) is None
 
 

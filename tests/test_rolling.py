@@ -283,13 +283,15 @@ def test_of_two_racing_checkpoints_the_first_wins(held):
     until(lambda: held.summaries)
     from bytebudget.guard import background
 
-    other_process = Provider(rule=lambda got: {"text": "The first."} if got.is_summary else None)
+    other_process = Provider(
+        rule=lambda got: {"text": f"The first. {SUMMARY}"} if got.is_summary else None
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(background, "_slots", background._Slots())
         send(rolling(), other_process, chat(CHAT, 8))
     held.release.set()
     guard.flush()
-    assert "The first." in notes_in(guard.fit(CHAT.request(chat(CHAT, 9))).request)[0]
+    assert f"The first. {SUMMARY}" in notes_in(guard.fit(CHAT.request(chat(CHAT, 9))).request)[0]
 
 
 def test_on_overflow_it_retries_once_with_the_summary_and_the_last_pair(wire):

@@ -86,7 +86,7 @@ def test_other_caps_refuse_too(simulate, cap):
 
 def test_a_row_gives_the_limit_and_nothing_is_downloaded(simulate, monkeypatch):
     asked = []
-    monkeypatch.setattr("bytebudget.images.remote.download", lambda url, _: asked.append(url))
+    monkeypatch.setattr("bytebudget.images.remote.download", lambda url, *_: asked.append(url))
     settings = b'[providers.x]\nlimit = "200KB"\nenabled = false\ninline_urls = true'
     messages = [*CHAT.agent(9, 20_000), *CHAT.step(9, "ok", CHAT.remote("http://a.invalid/a.png"))]
     policies = simulate(CHAT.request(messages), "--config", settings, "--provider", "x")

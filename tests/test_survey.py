@@ -54,16 +54,21 @@ def normal(value):
     return items
 
 
-def media(value, path):
-    if isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from media(item, (*path, index))
-    elif isinstance(value, dict):
-        if value.get("type") == "image" or isinstance(value.get("inlineData"), dict):
-            yield path, value
-        else:
-            for key in filter(NESTS.__contains__, value):
-                yield from media(value[key], (*path, key))
+def media(value, path, searched=True):
+    """The media parts in `value`, and whether it holds a file that is in none of them."""
+    if not isinstance(value, dict | list):
+        return [], isinstance(value, bytes) and len(value) >= 256
+    found, loose, is_list = [], False, isinstance(value, list)
+    for key, item in enumerate(value) if is_list else value.items():
+        if not (searched and (is_marker(item) if is_list else key in MARKERS)):
+            inner, holds = media(item, (*path, key), searched and (is_list or key in NESTS))
+            found, loose = found + inner, loose or (holds and key not in ("signature", *MARKERS))
+    if searched and not is_list:
+        named = value.get("type") == "image" or isinstance(value.get("inlineData"), dict)
+        has_text = isinstance(normal(unmarked(value)).get("text"), str)
+        if named or (loose and len(path) > 1 and type(path[-1]) is int and not has_text):
+            return [(path, value)], False
+    return found, loose
 
 
 keys = st.sampled_from([*NESTS, *MARKERS, "type", "text", "inlineData", "signature", "input", 1])
@@ -90,7 +95,7 @@ def test_agrees_with_the_plain_account(items, dialect):
         for item, item_digest in zip(items, found.digests, strict=True):
             assert is_marker(item) or item_digest == digest(normal(unmarked(item)))
         assert found.media == [
-            (path, part, measure(unmarked(part), **dialect)) for path, part in media(items, ())
+            (path, part, measure(unmarked(part), **dialect)) for path, part in media(items, ())[0]
         ]
 
 

@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 import threading
+from itertools import pairwise
 
 import bytebudget
 import pytest
@@ -28,10 +29,8 @@ from tests.wires import images_in, notes_in, text_in, words
 VARYING = ("authorization", "x-amz-date", "amz-sdk-invocation-id", "user-agent")
 
 
-def assert_unstreamed(got):
-    assert not got.request.get("stream")
-    assert "stream" not in got.path
-    assert "alt=sse" not in got.path
+def is_streamed(got):
+    return bool(got.request.get("stream")) or "stream" in got.path.lower()
 
 
 @kinds()
@@ -63,8 +62,8 @@ async def test_a_413_is_recovered_from_and_history_is_compacted(kind, gateway, e
     assert len(gateway.calls) == 34
     assert len(events.of("compact")) == len(gateway.summaries) >= 2
     assert SUMMARY in text_in(gateway.calls[-1].request)
-    for got in gateway.summaries:
-        assert_unstreamed(got)
+    for got, following in pairwise(gateway.received):
+        assert not got.is_summary or is_streamed(got) == is_streamed(following)
 
     accepted = [got for got in gateway.received if got.status == 200]
     rows = gateway.recorded()
@@ -150,7 +149,7 @@ async def test_a_rolling_summary_follows_a_stream(kind, gateway, events):
         await guard.aclose()
     assert events.of("roll")
     first, summary, last = gateway.received[:3]
-    assert_unstreamed(summary)
+    assert is_streamed(summary)
     if "test-model" in first.path:
         assert "/small" in summary.path
         assert summary.request.keys() & {"model", "modelId"} <= first.request.keys()

@@ -71,18 +71,18 @@ def test_a_body_that_is_only_too_loose_loses_nothing(client, gateway):
         (
             GEMINI,
             "/models/m:streamGenerateContent?alt=sse&key=k",
-            "/models/s:generateContent?key=k",
+            "/models/s:streamGenerateContent?alt=sse&key=k",
         ),
-        (BEDROCK, "/model/arn%3Aprofile%2Fm/converse-stream", "/model/s/converse"),
-        (ANTHROPIC, "/model/m/invoke-with-response-stream", "/model/s/invoke"),
+        (BEDROCK, "/model/arn%3Aprofile%2Fm/converse-stream", "/model/s/converse-stream"),
+        (ANTHROPIC, "/model/m/invoke-with-response-stream", "/model/s/invoke-with-response-stream"),
         (
             ANTHROPIC,
             "/publishers/anthropic/models/m:streamRawPredict",
-            "/publishers/anthropic/models/s:rawPredict",
+            "/publishers/anthropic/models/s:streamRawPredict",
         ),
     ],
 )
-def test_a_summary_goes_to_its_own_model_and_is_not_streamed(wire, path, summary_path, gateway):
+def test_a_summary_goes_to_its_own_model(wire, path, summary_path, gateway):
     request = large(wire) | ({"anthropic_version": "1"} if wire is ANTHROPIC else {})
     if wire not in (CHAT, RESPONSES):
         request = {key: value for key, value in request.items() if "model" not in key}

@@ -18,7 +18,7 @@ from botocore.awsrequest import AWSResponse
 from google import genai
 
 from tests.clients import entered, in_loop, kinds, listed, settled
-from tests.provider import Refusal
+from tests.provider import SUMMARY, Refusal, tagged
 from tests.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, b64, images_in, png, text_in
 
 LIMIT = 100_000
@@ -452,7 +452,7 @@ HOSTS = [
         "anthropic-cloud",
         32,
     ),
-    (GEMINI, genai.Client, {}, "generativelanguage.googleapis.com", "gemini", 20),
+    (GEMINI, genai.Client, {}, "generativelanguage.googleapis.com", "gemini", 100),
     (BEDROCK, boto3.client, {"service_name": "bedrock-runtime"}, AWS_HOST, "bedrock", 20),
 ]
 
@@ -526,7 +526,7 @@ def test_invoke_model_takes_each_models_own_format(wire, gateway):
 
 
 def test_converse_text_under_a_guardrail_or_with_citations_is_text(gateway):
-    cited = {"citationsContent": {"content": [{"text": "The total is stale."}], "citations": []}}
+    cited = {"citationsContent": {"content": [{"text": tagged()}], "citations": []}}
     history = screenshots(BEDROCK)
     history[0]["content"] = [{"guardContent": {"text": {"text": "Fix the basket."}}}]
 
@@ -539,7 +539,7 @@ def test_converse_text_under_a_guardrail_or_with_citations_is_text(gateway):
     gateway.guard(limit=LIMIT).send(BEDROCK.request(history), answer)
     summary = text_in(gateway.calls[0].history[0])
     assert "Fix the basket." in summary
-    assert "The total is stale." in summary
+    assert SUMMARY in summary
 
 
 @kinds("gemini")

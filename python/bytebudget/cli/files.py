@@ -69,7 +69,8 @@ def read_request(file: str, format: FormatName | None = None) -> History:
             raise RequestError(f'not in the {wire.name} format: it has no "{wire.history_key}"')
         history = History.of(request, wire, wire.dialect)
         for message in history.messages:  # a malformed one shows here
-            wire.text(message), list(wire.calls(message)), list(wire.results(message))
+            wire.text(message), list(wire.calls(message)), list(wire.answers(message))
+            list(map(wire.marker, wire.parts(message)))
         history.roles, history.tokens  # noqa: B018
     except OSError as error:
         raise RequestError(f"{name}: {error.strerror}") from None

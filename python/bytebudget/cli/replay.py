@@ -19,7 +19,7 @@ from bytebudget.guard.api import Guard
 from bytebudget.history.compact import summary_words
 from bytebudget.history.model import History
 from bytebudget.history.notes import is_ours
-from bytebudget.limits.settings import Settings
+from bytebudget.limits.settings import SIZES, Settings
 
 BASELINES = ("nothing", "last three images", "one at a time")
 STRATEGIES = ("offload", "compact", "rolling")
@@ -111,7 +111,10 @@ class Replay:
         if policy == "last three images":
             return lambda request: model.answer(self._last_images(request))
         options: dict[str, Any] = {
-            **asdict(self.settings),
+            **{
+                key: f"{value}B" if key in SIZES and value else value
+                for key, value in asdict(self.settings).items()
+            },
             "enabled": True,
             "inline_urls": False,
             "summary_model": None,

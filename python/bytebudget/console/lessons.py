@@ -43,14 +43,14 @@ def learned_limits(store: Store) -> list[Line]:
 
 def forget(store: Store, id: str) -> None:
     for key, record in _stored(store):
-        rest = msgspec.structs.replace(
-            record,
-            rejections=tuple(old for old in record.rejections if _id(record, old.setting) != id),
-            lessons={name: old for name, old in record.lessons.items() if _id(record, name) != id},
-        )
-        if not (rest.rejections or rest.lessons):
-            store.delete(key)
-        elif rest != record:
+        settings = {*record.lessons, *(old.setting for old in record.rejections)}
+        if gone := {name: time.time() for name in settings if _id(record, name) == id}:
+            rest = msgspec.structs.replace(
+                record,
+                rejections=tuple(old for old in record.rejections if old.setting not in gone),
+                lessons={name: old for name, old in record.lessons.items() if name not in gone},
+                forgotten=record.forgotten | gone,
+            )
             store.put(key, msgspec.json.encode(rest))
     if not store.flush():
         raise StoreError("The store did not take the change.")

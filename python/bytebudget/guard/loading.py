@@ -8,12 +8,13 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from bytebudget.formats.draft import without
 from bytebudget.guard.call import Call
 from bytebudget.guard.effects import Flow, Load
 from bytebudget.guard.state import NO_OVERRIDES, CallState, Trace
 from bytebudget.history.checkpoints import Checkpoint
 from bytebudget.history.model import History
-from bytebudget.limits.learned import EndpointLimits, LearnedLimit, Peaks, binding
+from bytebudget.limits.learned import EndpointLimits, Peaks, binding
 from bytebudget.store import Kind
 
 T = TypeVar("T")
@@ -93,15 +94,18 @@ def _state(call: Call, positions: list[int], found: Found) -> CallState:
     keys, now = call.keys, time.time()
     peaks = decode(found.get(keys.peaks), Peaks)
     peak = peaks.highest(now) if peaks else {}
-    shared = {
-        key: limit.value for key, limit in binding(limits_in(call, found, now), peak, now).items()
-    }
+    own, old = (decode(found.get(key), EndpointLimits) for key in (keys.limits, keys.old_limits))
+    rejections = [limit for record in (own, old) if record for limit in record.current(now)]
+    shared = {key: limit.value for key, limit in binding(rejections, peak, now).items()}
     traces = (_trace_at(call, position, found) for position in positions)
     seen = [trace for trace in traces if trace and trace.place in (keys.place, b"")]
     last = _last(call, positions, found)
     before = next((trace for trace in seen if trace.given < call.length), None)
     changed = before and before.prompt not in (keys.prompt[:16], b"")
     overrides = last.overrides if last else NO_OVERRIDES
+    if own and own.forgotten:
+        gone = {key for key, at in own.forgotten.items() if at > overrides.learned_at}
+        overrides = replace(overrides, limits=without(overrides.limits, *gone))
     reported = found.get(keys.reported(positions[1]), b"") if len(positions) > 1 else b""
     state = CallState(
         configured=call.settings,
@@ -118,13 +122,6 @@ def _state(call: Call, positions: list[int], found: Found) -> CallState:
     if shared or overrides is not NO_OVERRIDES or call.settings.window:
         state = state.knowing(call.history)
     return _with_checkpoints(call, state, found)
-
-
-def limits_in(call: Call, found: Found, now: float) -> list[LearnedLimit]:
-    records = (
-        decode(found.get(k), EndpointLimits) for k in (call.keys.limits, call.keys.old_limits)
-    )
-    return [limit for record in records if record for limit in record.current(now)]
 
 
 def _trace_at(call: Call, position: int, found: Found) -> Trace | None:

@@ -65,6 +65,8 @@ def recover(
     if state.overrides.outages:
         state = state.knowing(call.history, outages=0)
 
+    if refusal and _is_about_bytes(refusal, state, sent):
+        refusal = Refusal("body_too_large")
     lesson = _Lesson(call, state, sent, refusal or Refusal("body_too_large", local=True), now)
     fault = media_fault(status, body)
     if sent.has_surrogate and mentions("surrogate", status, body):
@@ -123,6 +125,15 @@ def describe(before: CallState, recovery: Recovery, sent: History, failure: Fail
         message += f" To make that a setting, pass {keywords}."
     trigger = next(iter(values.values()), None) if learned else None
     return Event("recover", recovery.kind, message, bytes_before=sent.bytes, trigger=trigger)
+
+
+def _is_about_bytes(refusal: Refusal, state: CallState, sent: History) -> bool:
+    """Some gateways word their byte cap as a token overflow."""
+    if refusal.kind != "context_overflow" or refusal.figure:
+        return False
+    tokens = state.tokens(sent)
+    few = tokens < 0.8 * (state.settings.window or 200_000)
+    return few and sent.bytes > max(2**20, _BYTES_A_TOKEN * tokens)
 
 
 def _conversation(call: Call) -> bytes:
@@ -237,15 +248,12 @@ class _Lesson(NamedTuple):
         stated = value is True or value == refusal.figure
         limit = LearnedLimit(value, refusal.kind, stated, self.now, key, had, id, refusal.local)
         limits = state.overrides.limits | {key: value}
-        state = state.knowing(call.history, certainly, limits=limits)
+        state = state.knowing(call.history, certainly, limits=limits, learned_at=self.now)
         return self._replace(state=replace(state, learned=(*state.learned, limit)))
 
     def _window(self) -> CallState | None:
         call, state, sent, figure = self.call, self.state, self.sent, self.refusal.figure
         tokens, output_cap = state.tokens(sent), sent.format.allowance(sent.frame.request)
-        few = figure is None and tokens < 0.8 * (state.settings.window or 200_000)
-        if few and sent.bytes > max(2**20, _BYTES_A_TOKEN * tokens):
-            return self._replace(refusal=Refusal("body_too_large")).lower("limit")
         rolls = state.settings.strategy == "rolling"
         if sent.is_partial or (rolls and state.least_tail) or tokens < (figure or 0) <= output_cap:
             return None

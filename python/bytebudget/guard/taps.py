@@ -6,6 +6,7 @@ from functools import cache
 from inspect import isasyncgen, isgenerator
 from io import BytesIO
 from typing import Any
+from weakref import proxy
 
 from bytebudget.guard.framing import events_in
 from bytebudget.guard.streams import Tap
@@ -29,7 +30,7 @@ def body_of(reply: Any, is_ours: bool, is_async: bool) -> tuple[Any, Body]:
     if hasattr(reply, "_raw_stream") and type(reply).__module__.startswith("botocore"):
         return reply, _botocore(reply)
     if hasattr(reply, "async_segments"):
-        return reply, _genai(reply)
+        return reply, _genai(reply, is_async)
     if hasattr(reply, "completion_stream"):
         return _litellm(reply, is_async)
     response = response_of(reply)
@@ -40,7 +41,7 @@ def body_of(reply: Any, is_ours: bool, is_async: bool) -> tuple[Any, Body]:
         response.raw = _Urllib3(response.raw)
         return reply, response.raw.tap
     if hasattr(response, "iter_raw") and not (response.is_stream_consumed or response.is_closed):
-        return reply, _httpx(response)
+        return reply, _httpx(response, is_async)
     if isinstance(reply, Iterator | AsyncIterator) and (is_ours or is_plain_iterator(reply)):
         return _iterator(reply)
     return reply, None
@@ -62,10 +63,14 @@ def response_of(reply: Any) -> Any:
     return next((response for response in found if response is not None), reply)
 
 
-def _httpx(response: Any) -> Tap:
+def _reads_async(stream: object, if_either: bool) -> bool:
+    return hasattr(stream, "__aiter__") and (if_either or not hasattr(stream, "__iter__"))
+
+
+def _httpx(response: Any, is_async: bool) -> Tap:
     """Below the response's own readers, so that all of them work as they did."""
     source, sync, asynchronous = response.stream, *_byte_streams(response.__class__)
-    is_async = not hasattr(source, "__iter__")
+    is_async = _reads_async(source, is_async)
     decode = None
     if response.headers.get("content-encoding", "identity") != "identity":
         decoder = type(response)(200, headers=response.headers)._get_content_decoder()
@@ -138,13 +143,14 @@ def _botocore(stream: Any) -> Body:
     return events_in(content)
 
 
-def _genai(reply: Any) -> Body:
+def _genai(reply: Any, is_async: bool) -> Body:
     """What google-genai passes between its API client and its models."""
     if isinstance(source := reply.response_stream, list):
         return events_in("".join(source).encode())
-    is_async = not (
-        hasattr(source, "iter_content") or hasattr(getattr(source, "stream", 0), "__iter__")
-    )
+    if hasattr(source, "stream"):  # httpx, and not requests or aiohttp
+        is_async = _reads_async(source.stream, is_async)
+    else:
+        is_async = not hasattr(source, "iter_content")
     if is_async:
         tap = Tap(reply.async_segments, getattr(source, "aclose", source.close), is_async)
         reply.async_segments = tap.aiterate
@@ -155,42 +161,61 @@ def _genai(reply: Any) -> Body:
 
 
 def _litellm(wrapper: Any, is_async: bool) -> tuple[Any, Body]:
-    """Callers test its type, so they get a view of it under a subclass."""
-    events, tap = _iterator(wrapper, is_async)
-    view: Any = object.__new__(_view_of(wrapper.__class__))
-    view.__dict__, view._tapped = vars(wrapper), (events, tap, wrapper)
-    return view, tap
+    """Callers test its type, so it stays their object, under a subclass until it has ended."""
+    base = type(wrapper)
+    wrapper._tapped, tap = _iterator(_Untapped(base, proxy(wrapper)), is_async)
+    wrapper.__class__ = _tapping(base)
+    return wrapper, tap
+
+
+class _Untapped(Iterator[Any], AsyncIterator[Any]):
+    def __init__(self, base: Any, wrapper: Any) -> None:
+        self._base, self._wrapper = base, wrapper
+
+    def __next__(self) -> Any:
+        return self._base.__next__(self._wrapper)
+
+    def __anext__(self) -> Any:
+        return self._base.__anext__(self._wrapper)
+
+    def close(self) -> Any:
+        return self._base.close(self._wrapper)
+
+    def aclose(self) -> Any:
+        return self._base.aclose(self._wrapper)
 
 
 @cache
-def _view_of(base: type) -> type:
-    class View(base):  # type: ignore[misc]
-        __slots__ = ("_tapped",)
-
+def _tapping(base: type) -> type:
+    class Tapping(base):  # type: ignore[misc]
         def __next__(self) -> Any:
-            events, tap, wrapper = self._tapped
-            if tap.is_async:  # a sync call under `asend`
-                return tap.ahead.popleft() if tap.ahead else next(wrapper)
-            return next(events)
+            if (tap := self._tapped._tap).is_async:  # a sync call under `asend`
+                return tap.ahead.popleft() if tap.ahead else super().__next__()
+            try:
+                return next(self._tapped)
+            except StopIteration:
+                self.__class__ = base
+                raise
 
         async def __anext__(self) -> Any:
-            events, tap, wrapper = self._tapped
-            if not tap.is_async:
-                return tap.ahead.popleft() if tap.ahead else await anext(wrapper)
-            return await anext(events)
+            if not (tap := self._tapped._tap).is_async:
+                return tap.ahead.popleft() if tap.ahead else await super().__anext__()
+            try:
+                return await anext(self._tapped)
+            except StopAsyncIteration:
+                self.__class__ = base
+                raise
 
         def close(self) -> None:
-            self._tapped[1].finish()
-            self._tapped[2].close()
+            self._tapped._tap.finish()
+            super().close()
 
         async def aclose(self) -> None:
-            await self._tapped[1].aclose()
+            self._tapped._tap.finish()
+            await (self._tapped._tap if self._tapped._tap.is_async else super()).aclose()
 
-        def __del__(self) -> None:
-            pass
-
-    View.__name__ = base.__name__
-    return View
+    Tapping.__name__ = base.__name__
+    return Tapping
 
 
 def _iterator(source: Any, is_async: bool | None = None) -> tuple["_Events", Tap]:

@@ -148,12 +148,12 @@ class _Replay:
             self.plan.newest_harmed = False
             for gauge in self.gauges:
                 if turns > earlier:
-                    self._new_turn(gauge)
+                    self._new_turn(gauge, end)
                 for number in new:
                     if history.roles[places[number]] == "user":
                         gauge.latest.append(number)
                     else:
-                        self._queue(gauge, number)
+                        self._queue(gauge, number, end)
                 if gauge.load(end) > gauge.cap:
                     self._batch(gauge, ends, call)
                 if gauge.load(end) > gauge.ceiling:
@@ -162,16 +162,21 @@ class _Replay:
         self.plan.exceeded = [name for name in over if name not in ("limit", "window")]
         return self.plan
 
-    def _queue(self, gauge: _Gauge, number: int) -> None:
-        heappush(gauge.queues[self.candidates[number].kind != "image"], number)
+    def _queue(self, gauge: _Gauge, number: int, end: int) -> None:
+        media = self.candidates[number]
+        is_file = media.kind != "image"
+        if is_file and gauge.name == "limit" and self._gain(gauge, media) > gauge.ceiling:
+            self._leave_out(media, gauge, end)  # before a batch takes the others in vain
+        else:
+            heappush(gauge.queues[is_file], number)
 
-    def _new_turn(self, gauge: _Gauge) -> None:
+    def _new_turn(self, gauge: _Gauge, end: int) -> None:
         task_end = self.history.call_of(self.history.questions[0])
         while gauge.latest:
             if self.candidates[number := gauge.latest.popleft()].path[0] < task_end:
                 gauge.first.append(number)
             else:
-                self._queue(gauge, number)
+                self._queue(gauge, number, end)
 
     def _gauges(self, window: int | None) -> Iterable[_Gauge]:
         history, settings = self.history, self.settings

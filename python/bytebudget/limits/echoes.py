@@ -12,7 +12,7 @@ from itertools import groupby
 
 from bytebudget.limits.media_faults import media_fault
 from bytebudget.limits.patterns import named
-from bytebudget.limits.refusals import classify_error, is_garbled
+from bytebudget.limits.refusals import classify_error, mentions
 from bytebudget.limits.wording import Body, fields, normalised
 
 _Trigram = tuple[bytes, bytes, bytes]
@@ -66,7 +66,9 @@ def _is_about_media(status: int | None, body: Body) -> bool:
 
 def _is_rejection(text: str) -> bool:
     # Under the error's own status, a 413 would make a rejection of any words.
-    return bool(classify_error(400, text) or media_fault(400, text) or is_garbled(400, text))
+    return bool(
+        classify_error(400, text) or media_fault(400, text) or mentions("garbled", 400, text)
+    )
 
 
 def _trigrams(field: bytes) -> Iterator[tuple[_Trigram, _Span]]:

@@ -49,6 +49,8 @@ class EndpointLimits(msgspec.Struct, frozen=True, omit_defaults=True):
     rejections: tuple[LearnedLimit, ...] = ()
     lessons: dict[str, LearnedLimit] = {}
     """Version 0.1 stored these instead, by setting."""
+    forgotten: dict[str, float] = {}
+    """When someone last had each setting forgotten, which conversations that met it obey too."""
 
     def current(self, now: float) -> list[LearnedLimit]:
         """Without what has expired, or is about a setting that only a later release has."""

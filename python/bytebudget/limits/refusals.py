@@ -75,8 +75,3 @@ def classify_error(status: int | None, body: Body) -> Refusal | None:
 def mentions(topic: Topic, status: int | None, body: Body) -> bool:
     """Whether an error is about the topic. refusals.toml says what each one covers."""
     return first_rule(topic, status, words(body)[0]) is not None
-
-
-def is_garbled(status: int | None, body: Body) -> bool:
-    """Whether the body arrived broken, as it does when a gateway has cut it short."""
-    return mentions("garbled", status, body)
