@@ -14,7 +14,7 @@ demo: $(BIN)/uv  ## A real SDK behind a capped gateway: bare, then wrapped
 	@$(BIN)/python examples/screenshot_agent.py
 
 test: setup
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n auto
 
 lint: setup
 	$(BIN)/ruff check

@@ -4,7 +4,7 @@ import pytest
 from bytebudget import Guard
 
 from benches.test_guard import guard
-from tests.provider import SUMMARY, rewrites
+from tests.provider import rewrites, tagged
 from tests.real_servers import llama_server
 from tests.wires import CHAT, images_in, png, words
 
@@ -38,7 +38,7 @@ def test_a_chat_of_200_turns(targets):
 
     def call(request):
         if "tools" not in request:
-            return CHAT.reply(SUMMARY, 0, 0)
+            return CHAT.reply(tagged(), 0, 0)
         ours.append(request["messages"][:-1])  # the current question is not history
         return CHAT.reply(words(2000), 0, 0)
 

@@ -6,6 +6,7 @@ Call it with a request, as `Guard.send` does, or `serve` it on loopback for a re
 import json
 import struct
 import threading
+import time
 import zlib
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,7 +23,9 @@ from tests.wires import (
     Invalid,
     b64,
     images_in,
+    png,
     text_in,
+    words,
 )
 
 SUMMARY = "Goal: fix the checkout. Found: the total is stale. Next: reload."
@@ -37,6 +40,14 @@ class Refusal(Exception):
         super().__init__(f"{status_code}: {body}")
         self.status_code = status_code
         self.body = body if body.startswith("<") else json.dumps({"error": {"message": body}})
+
+
+class StreamFailure(Refusal):
+    """An error that comes inside a stream, after a 200 and `delay` seconds."""
+
+    def __init__(self, message, delay=0):
+        super().__init__(400, message)
+        self.message, self.delay = message, delay
 
 
 @dataclass
@@ -176,6 +187,9 @@ class Handler(BaseHTTPRequestHandler):
             return
         try:
             reply = provider.answer(wire, got)
+        except StreamFailure as failure:
+            self.stream(failing_stream(wire, failure), "text/event-stream")
+            return
         except Refusal as refusal:
             if refusal.status_code:
                 self.respond(refusal.status_code, refusal.body)
@@ -210,6 +224,21 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"0\r\n\r\n")
         except ConnectionError:  # the client has heard enough
             self.close_connection = True
+
+
+def failing_stream(wire, failure):
+    error = {"code": "context_length_exceeded", "message": failure.message}
+    first = next(wire.events(wire.reply("", 0, 0)))
+    if wire is not GEMINI:
+        yield server_sent(first)
+    time.sleep(failure.delay)
+    if wire is RESPONSES:
+        response = first["response"] | {"status": "failed", "error": error}
+        yield server_sent({"type": "response.failed", "response": response})
+    elif wire is ANTHROPIC:
+        yield server_sent({"type": "error", "error": error | {"type": "invalid_request_error"}})
+    else:
+        yield server_sent({"error": error | {"code": 400}})
 
 
 def server_sent(event):
@@ -253,3 +282,29 @@ def grow(guard, provider, steps, step, system="You drive a browser.", messages=N
 def rewrites(histories):
     """How many of the histories do not start with the one before."""
     return sum(after[: len(before)] != before for before, after in pairwise(histories))
+
+
+def refusing(status, message, when=lambda got: True):
+    """A rule that rejects the requests for which `when` holds."""
+
+    def rule(got):
+        if when(got):
+            raise Refusal(status, message)
+
+    return rule
+
+
+def over(size):
+    return lambda got: len(got.body) > size
+
+
+def screenshots(wire, size=20_000):
+    return lambda n: wire.step(n, "ok", wire.image(png(size, n)))
+
+
+def reading(wire, chars=2000):
+    return lambda n: wire.step(n, words(chars, n))
+
+
+def talking(wire, chars=2000):
+    return lambda n: [wire.answer(words(chars, n)), wire.user("Go on.")]

@@ -65,12 +65,16 @@ def nginx(upstream, folder):
     return running([program, "-p", folder, "-c", "nginx.conf", "-e", "error.log"], port)
 
 
-def llama_server(context):
+ANY_WORDS = "root ::= [A-Za-z ,.]{20,60}"
+TAGGED = 'root ::= "<summary>" ([a-z]{2,7} " "){8,12} "</summary>"'
+
+
+def llama_server(context, grammar=TAGGED):
     program, model = INSTALLED / "llama/bin/llama-server", INSTALLED / "model.gguf"
     if not (program.exists() and model.exists()):
         pytest.skip("llama-server is not installed; run .ci/servers")
     port = free_port()
     options = ["-c", context, "-np", 1, "--host", "127.0.0.1", "--port", port]
     options += ["-t", 1]  # its threads spin, so two crawl on a busy machine
-    options += ["--temp", 0, "--grammar", "root ::= [A-Za-z ,.]{20,60}"]  # it never stops otherwise
+    options += ["--temp", 0, "--grammar", grammar]  # it never stops otherwise
     return running([program, "-m", model, *options], port)

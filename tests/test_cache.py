@@ -7,8 +7,7 @@ import sys
 import pytest
 from bytebudget import Guard, usage_report
 
-from tests.provider import SUMMARY, Provider, grow
-from tests.test_compaction import screenshots
+from tests.provider import SUMMARY, Provider, grow, screenshots
 from tests.test_rolling import chat
 from tests.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, unmarked
 

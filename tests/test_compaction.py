@@ -11,7 +11,18 @@ from bytebudget.store import Store
 from openai import OpenAI
 
 from benches.shapes import founding_case
-from tests.provider import SUMMARY, Provider, Refusal, count_tokens, grow, rewrites, tagged
+from tests.provider import (
+    SUMMARY,
+    Provider,
+    Refusal,
+    count_tokens,
+    grow,
+    reading,
+    rewrites,
+    screenshots,
+    tagged,
+    talking,
+)
 from tests.stores import worker
 from tests.wires import (
     ANTHROPIC,
@@ -28,18 +39,6 @@ from tests.wires import (
 )
 
 MB = 10**6
-
-
-def screenshots(wire, size=20_000):
-    return lambda n: wire.step(n, "ok", wire.image(png(size, n)))
-
-
-def reading(wire, chars=2000):
-    return lambda n: wire.step(n, words(chars, n))
-
-
-def talking(wire, chars=2000):
-    return lambda n: [wire.answer(words(chars, n)), wire.user("Go on.")]
 
 
 def assert_aligned(provider):

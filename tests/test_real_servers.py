@@ -5,7 +5,7 @@ import bytebudget
 import openai
 import pytest
 
-from tests.real_servers import llama_server, nginx
+from tests.real_servers import ANY_WORDS, llama_server, nginx
 from tests.wires import ANTHROPIC, CHAT, RESPONSES, words
 
 pytestmark = pytest.mark.servers
@@ -64,3 +64,15 @@ def test_a_conversation_outlives_the_413_and_the_context_error(gateway, wire, ev
     shares = [call.read_tokens / call.input_tokens for call in calls if call.summary]
     assert len(shares) == 3
     assert min(shares) >= 0.8
+
+
+def test_the_tiny_models_own_replies_are_not_taken_for_summaries(events):
+    history = [CHAT.user("Help me fix the checkout page.")]
+    with llama_server(1024, ANY_WORDS) as url:
+        client, send = connect(CHAT, url, window=1024, trigger_ratio=0.4, on_event=events.append)
+        with client:
+            for n in range(9):
+                history += turn(CHAT, n)
+                send(history)
+    assert events.of("warning", "summary_failed")
+    assert not events.of("compact") + events.of("checkpoint") + events.of("drop")

@@ -7,9 +7,18 @@ import pytest
 from bytebudget import Guard
 
 from tests.pictures import load, noise, pdf, save
-from tests.provider import Provider, Refusal, count_tokens, grow
+from tests.provider import (
+    Provider,
+    Refusal,
+    count_tokens,
+    grow,
+    over,
+    reading,
+    refusing,
+    screenshots,
+    talking,
+)
 from tests.stores import worker
-from tests.test_compaction import reading, screenshots, talking
 from tests.wires import (
     ANTHROPIC,
     BEDROCK,
@@ -22,18 +31,6 @@ from tests.wires import (
     notes_in,
     png,
 )
-
-
-def refusing(status, message, when):
-    def rule(got):
-        if when(got):
-            raise Refusal(status, message)
-
-    return rule
-
-
-def over(size):
-    return lambda got: len(got.body) > size
 
 
 def sizes(provider):

@@ -6,8 +6,7 @@ import json
 import pytest
 from bytebudget import Guard
 
-from tests.provider import Provider, Refusal, grow
-from tests.test_compaction import screenshots
+from tests.provider import Provider, Refusal, grow, screenshots
 from tests.wires import ANTHROPIC, GEMINI, RESPONSES, png, unmarked, words
 
 BOUND = "messages.3.content.0: Invalid `signature`. The block is bound to a different conversation."

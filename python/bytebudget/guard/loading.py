@@ -132,13 +132,14 @@ def _trace_at(call: Call, position: int, found: Found) -> Trace | None:
 def _last(call: Call, positions: list[int], found: Found) -> Trace | None:
     """The newest trace that is this conversation's own.
 
-    The same messages under another prompt are another user's, unless that prompt has been seen to
-    change, as one with a timestamp does.
+    The same messages under another prompt are another user's, unless the call names its user, or
+    that prompt has been seen to change, as one with a timestamp does.
     """
     for position in positions:
         trace = _trace_at(call, position, found)
-        is_here = trace and trace.place == call.keys.place
-        if trace and is_here and (trace.prompt == call.keys.prompt[:16] or trace.prompt_changed_at):
+        if not trace or trace.place != call.keys.place:
+            continue
+        if trace.prompt == call.keys.prompt[:16] or trace.prompt_changed_at or call.names_user:
             return trace
     return None
 

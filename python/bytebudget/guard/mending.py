@@ -53,6 +53,7 @@ class Unwanted(NamedTuple):
     unsupported_kinds: Collection[str] = ()
     moved_on: int = 0
     """From this index on, what the user attached and the model has not seen stays all the same."""
+    was_rejected: bool = False
 
 
 def edit_media(
@@ -86,14 +87,14 @@ def edit_media(
             remote.append(media)
             edits.growth[media] = _growth(media, settings.image_target * 4 // 3, settings)
 
-    downloads = _Downloads(settings, scope)
-    plan = plan_offload(history, settings, edits.growth, unwanted, window, given.moved_on)
+    downloads, evidence = _Downloads(settings, scope), (given.moved_on, given.was_rejected)
+    plan = plan_offload(history, settings, edits.growth, unwanted, window, *evidence)
     # Nothing is given up for growth that may not come: find out, and plan again.
     doubtful = [media for media, growth in edits.growth.items() if growth > _SLIGHT_GROWTH]
     if doubtful and "limit" in plan.causes:
         for media, length in _lengths(doubtful, faults, downloads).items():
             edits.growth[media] = _growth(media, length, settings)
-        plan = plan_offload(history, settings, edits.growth, unwanted, window, given.moved_on)
+        plan = plan_offload(history, settings, edits.growth, unwanted, window, *evidence)
     edits.plan, edits.edited_at = plan, max(plan.causes.values(), default=0)
     for media in edits.refused:
         # It may have gone out whole for as long as it was the newest.

@@ -236,7 +236,10 @@ def _save(call: Call, state: CallState, trace: Any, figures: dict[str, int] | No
     if figures:
         records |= recording.peak_records(call, store.peek([keys.peaks]), figures, now)
     if state.learned:
-        records |= recording.limit_records(call, state, store.peek([keys.limits]), now)
+        limits, bound = recording.limit_records(call, state, store.peek([keys.limits]), now)
+        records |= limits
+        if bound:
+            call.emit(reporting.endpoint_bound(bound))
     for key, value in records.items():
         store.put(key, value)
 

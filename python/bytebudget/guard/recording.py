@@ -11,7 +11,7 @@ from bytebudget.guard.loading import Found, decode, encode
 from bytebudget.guard.state import CallState, Overrides, Trace, digest_of, fixed_tokens
 from bytebudget.history.figures import figures_of
 from bytebudget.history.model import History
-from bytebudget.limits.learned import EndpointLimits, Peaks, with_rejections
+from bytebudget.limits.learned import EndpointLimits, Peaks, binding, with_rejections
 
 Records = dict[bytes, bytes]
 
@@ -32,11 +32,15 @@ def input_tokens(state: CallState, sent: History, format: Format, usage: Json | 
 
 
 def accepted(call: Call, state: CallState, sent: History, tokens: int | None) -> Trace:
-    """A limit that an accepted request has passed was wrong, and is forgotten."""
+    """A rejection that an accepted request contradicts was a stray one, and is forgotten."""
     overrides, count = state.overrides, len(sent.messages) - sent.lead
     if overrides.limits or overrides.outages:
         figures = figures_of(sent, state.settings, tokens)
-        limits = {key: cap for key, cap in overrides.limits.items() if figures.get(key, 0) <= cap}
+        limits = {
+            key: cap
+            for key, cap in overrides.limits.items()
+            if figures.get(key, 0) < (overrides.rejected.get(key) or cap + 1)
+        }
         overrides = replace(overrides, limits=limits, outages=0)
     return replace(
         _trace(call, state, overrides),
@@ -100,8 +104,13 @@ def peak_records(call: Call, found: Found, figures: Mapping[str, int], now: floa
     return {call.keys.peaks: encode(raised)} if raised else {}
 
 
-def limit_records(call: Call, state: CallState, found: Found, now: float) -> Records:
-    """This call's rejections, among those of the endpoint's other conversations."""
+def limit_records(
+    call: Call, state: CallState, found: Found, now: float
+) -> tuple[Records, dict[str, int]]:
+    """This call's rejections among the endpoint's others, and the limits that they make binding."""
     record = decode(found.get(call.keys.limits), EndpointLimits)
     record = record or EndpointLimits(call.endpoint.host, call.history.frame.model)
-    return {call.keys.limits: encode(with_rejections(record, state.learned, state.peak, now))}
+    record = with_rejections(record, state.learned, state.peak, now)
+    bound = binding(record.current(now), state.peak, now)
+    new = {key: limit.value for key, limit in bound.items() if limit.value != state.shared.get(key)}
+    return {call.keys.limits: encode(record)}, new

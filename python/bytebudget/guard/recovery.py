@@ -248,7 +248,9 @@ class _Lesson(NamedTuple):
         stated = value is True or value == refusal.figure
         limit = LearnedLimit(value, refusal.kind, stated, self.now, key, had, id, refusal.local)
         limits = state.overrides.limits | {key: value}
-        state = state.knowing(call.history, certainly, limits=limits, learned_at=self.now)
+        rejected = state.overrides.rejected | {key: 0 if stated else had}
+        facts = {"limits": limits, "rejected": rejected, "learned_at": self.now}
+        state = state.knowing(call.history, certainly, **facts)
         return self._replace(state=replace(state, learned=(*state.learned, limit)))
 
     def _window(self) -> CallState | None:

@@ -38,6 +38,15 @@ def unseen_media(count: int) -> Event:
     return Event("warning", "summary_without_images", message, count=count)
 
 
+def endpoint_bound(limits: dict[str, int]) -> Event:
+    keywords = ", ".join(f"{key}={value}" for key, value in limits.items())
+    message = (
+        f"Three conversations have met the same limit, so {keywords} holds for all conversations "
+        "at this endpoint for an hour. Pass it as a setting to spare them their rejections."
+    )
+    return Event("warning", "learned_limit", message, trigger=next(iter(limits.values())))
+
+
 def truncated(tokens: int) -> Event:
     message = (
         f"The server goes on reporting about {tokens:,} input tokens while the history grows, so "

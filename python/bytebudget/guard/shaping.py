@@ -219,7 +219,9 @@ def _edit_media(
         shift = len(given.messages) - len(view.messages) - given.lead
         earlier = set(checkpoint.offloaded)
         gone = [m for m in view.media if (m.path[0] + shift, notes.content_id(m)) in earlier]
-    unwanted = Unwanted(gone, overrides.rejected_media, overrides.unsupported, moved_on)
+    unwanted = Unwanted(
+        gone, overrides.rejected_media, overrides.unsupported, moved_on, bool(state.learned)
+    )
     edits = shaped.media = edit_media(view, state.settings, window, unwanted, call.keys.seed)
     if edits.history is view:
         return

@@ -24,8 +24,9 @@ class Overrides(Struct, frozen=True, omit_defaults=True):
     id: bytes = b""
     """Given at its first rejection, to tell it from other conversations."""
     limits: dict[str, int | bool] = {}
+    rejected: dict[str, int] = {}
+    """For those that are guesses, the figure that was rejected."""
     learned_at: float = 0
-    """The time at which the last of those was set."""
     room: int | None = None
     output_cap: int | None = 0
     """The window is only `room` if the output cap is at least this. None is for one call only."""

@@ -55,6 +55,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     in_pieces: bool = False
     second_try: bool = False
     rejections: int = 0
+    too_large: float = inf
+    """The bytes of its last request that was rejected for its size."""
 
     pieces: Pieces | None = None
     done: int = 0
@@ -79,7 +81,8 @@ class Ask(NamedTuple):
 
 
 def next_ask(call: Call, summary: Summary) -> tuple[Summary, Ask]:
-    if not summary.in_pieces and (ask := _in_place(call, summary)):
+    ask = None if summary.in_pieces else _in_place(call, summary)
+    if ask and ask.request.bytes < summary.too_large:
         return summary, ask
     history, cut, base = call.history, summary.cuts[0], summary.state.checkpoint
     span = range(history.lead + (base.cut if base else 0), cut)
@@ -117,7 +120,7 @@ def _piece_room(call: Call, summary: Summary, earlier: str) -> Weight:
     carried = max(8 * compact.summary_words(settings), len(earlier))
     room = cap - call.history.weigh(_instruction(summary) + REMINDER + _carrying_on(" "))
     room -= Weight(2 * carried + 500, carried // 2)
-    return Weight(max(room.bytes, cap.bytes / 4), max(room.tokens, cap.tokens / 4))
+    return room.at_least(cap * 0.25)
 
 
 def _in_place(call: Call, summary: Summary) -> Ask | None:
@@ -251,7 +254,8 @@ def after_failure(
     if isinstance(cause, Rejected) and status != 502 and sends_left:
         recovery = recover(call, summary.state, ask.request, cause, sends_left, now)
         if recovery.needs:
-            return replace(again, state=recovery.state, pieces=None)
+            too_large = summary.too_large if recovery.needs == "a change" else ask.request.bytes
+            return replace(again, state=recovery.state, pieces=None, too_large=too_large)
         if not summary.bridged and mentions("role_order", status, cause.body):
             return replace(again, bridged=True)
         is_about_form = status in (400, 422)

@@ -162,7 +162,7 @@ def _genai(reply: Any, is_async: bool) -> Body:
 
 def _litellm(wrapper: Any, is_async: bool) -> tuple[Any, Body]:
     """Callers test its type, so it stays their object, under a subclass until it has ended."""
-    base = type(wrapper)
+    base: Any = type(wrapper)
     wrapper._tapped, tap = _iterator(_Untapped(base, proxy(wrapper)), is_async)
     wrapper.__class__ = _tapping(base)
     return wrapper, tap
@@ -211,8 +211,7 @@ def _tapping(base: type) -> type:
             super().close()
 
         async def aclose(self) -> None:
-            self._tapped._tap.finish()
-            await (self._tapped._tap if self._tapped._tap.is_async else super()).aclose()
+            await self._tapped._tap.aclose()
 
     Tapping.__name__ = base.__name__
     return Tapping

@@ -62,6 +62,8 @@ def cut_pastes(
             pasted = sum(map(history.weigh, texts.values()), NOTHING)
             # Where a tool result is what does not fit, that is cut instead.
             spare = room - weight
+            if pasted.share_of(cap) > 1:  # but this could not fit even alone
+                spare = spare.at_least(cap * GRAIN - pasted)
             if pasted.share_of(cap) > _PASTE_SHARE and NOTHING.share_of(spare + pasted) < 1:
                 weight -= cutter.cut(texts, spare, Draft.set)
         before += NOTHING if summarises else weight

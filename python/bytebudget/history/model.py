@@ -9,12 +9,14 @@ from bytebudget.forking import cached_property
 from bytebudget.formats.base import Dialect, Format
 from bytebudget.formats.draft import Json
 from bytebudget.formats.media import Media
+from bytebudget.history.notes import PREFIX
 from bytebudget.history.weight import Weight
 from bytebudget.images.documents import page_count
 from bytebudget.images.header import Header, base64_length, read_header
 from bytebudget.limits.settings import Settings
 from bytebudget.limits.vision import image_tokens, page_tokens
 
+_IMAGE_NOTES = (f"{PREFIX} image ", f"{PREFIX} this image ")
 _UNSEEN_IMAGE = (1024, 1024)
 _PLACEHOLDER_BYTES, _PLACEHOLDER_TOKENS = 400, 80
 _BASE64_PER_TOKEN = 500  # of speech at 128 kbit/s; a rough figure that an anchor soon replaces
@@ -66,8 +68,7 @@ class History:
 
         self.roles = roles = [self.format.role(message) for message in messages]
         self.media = [media for part in survey.media for media in self.format.media(*part)]
-        if self.media and not self.format.results_hold_images:
-            self._find_tools_images()
+        self._find_tools_images()
         self.lead = 0
         """How many system messages open the history."""
         while self.lead < len(roles) and roles[self.lead] == "system":
@@ -93,17 +94,27 @@ class History:
                 media.from_user = self.format.is_users(messages[index], part)
 
     def _find_tools_images(self) -> None:
-        """Where results take only text, agents send each tool's image as the user."""
-        roles, results = self.roles, 0
-        others = {media.path[0] for media in self.media if media.kind != "image"}
-        for index in sorted({media.path[0] for media in self.media} - others):
-            if index and roles[index] == "user" and roles[index - 1] == "tool":
-                if self.format.role(self.messages[index - 1]) == "tool":
-                    results = 1
-                    while results < index and roles[index - 1 - results] == "tool":
-                        results += 1
-                if results:
-                    roles[index], results = "tool", results - 1
+        """Where results take only text, agents send each tool's image as the user.
+
+        So does the guard with its notes, which matters when a request is fitted twice.
+        """
+        roles, format = self.roles, self.format
+        after_tool = [i + 1 for i, pair in enumerate(pairwise(roles)) if pair == ("tool", "user")]
+        if not after_tool:
+            return
+        images = {media.path[0] for media in self.media if not format.results_hold_images}
+        images -= {media.path[0] for media in self.media if media.kind != "image"}
+
+        def is_tools(index: int) -> bool:
+            texts = format.texts(self.messages[index])
+            return index in images or any(text.startswith(_IMAGE_NOTES) for _, text in texts)
+
+        for first in after_tool:
+            results = next((n for n in range(first) if roles[first - 1 - n] != "tool"), first)
+            for index in range(first, min(first + results, len(roles))):
+                if roles[index] != "user" or not is_tools(index):
+                    break
+                roles[index] = "tool"
 
     @classmethod
     def of(cls, request: Json, format: Format, dialect: Dialect, model: str = "") -> "History":

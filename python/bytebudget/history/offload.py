@@ -94,6 +94,7 @@ def plan_offload(
     unwanted: Mapping[Media, str],
     window: int | None,
     moved_on: int = 0,
+    was_rejected: bool = False,
 ) -> Plan:
     """Decide for the last call of `history`, by way of every call before it.
 
@@ -102,9 +103,10 @@ def plan_offload(
         unwanted: Media that go whatever the size, each with the reason to give.
         window: A cap on the estimated tokens.
         moved_on: The index before which an attachment that cannot fit may go unseen.
+        was_rejected: Whether to give up what may go even if the request still does not fit.
     """
     replay = _Replay(history, settings, growth, unwanted, moved_on)
-    plan = replay.run(window)
+    plan = replay.run(window, was_rejected)
     replay.gauges.clear()  # they refer back to it, and a cycle would keep the history in memory
     return plan
 
@@ -127,7 +129,7 @@ class _Replay:
         """The bytes that stay where each piece of media was."""
         self.gauges: list[_Gauge] = []
 
-    def run(self, window: int | None) -> Plan:
+    def run(self, window: int | None, was_rejected: bool) -> Plan:
         history, unwanted = self.history, self.unwanted
         gauges = list(self._gauges(window))
         for media, why in unwanted.items():
@@ -157,7 +159,7 @@ class _Replay:
                 if gauge.load(end) > gauge.cap:
                     self._batch(gauge, ends, call)
                 if gauge.load(end) > gauge.ceiling:
-                    self._last_resort(gauge, end, new)
+                    self._last_resort(gauge, end, new, was_rejected and end == ends[-1])
         over = (gauge.name for gauge in self.gauges if gauge.load(ends[-1]) > gauge.cap)
         self.plan.exceeded = [name for name in over if name not in ("limit", "window")]
         return self.plan
@@ -284,7 +286,7 @@ class _Replay:
         grown = gauge.totals[ends[call]] - gauge.totals[ends[call - calls]]
         return max(floor, gauge.cap - settings.target_turns * grown / max(1, calls))
 
-    def _last_resort(self, gauge: _Gauge, end: int, arrivals: range) -> None:
+    def _last_resort(self, gauge: _Gauge, end: int, arrivals: range, even_in_vain: bool) -> None:
         """Give up as little of the protected media as makes the request fit."""
         for media in self.candidates[gauge.counted : arrivals.stop]:
             gain = self._gain(gauge, media) if media in self.unwanted else gauge.gain(media)
@@ -299,7 +301,8 @@ class _Replay:
         kept = [media for media in new if media.from_user and not asks_for_removal]
         if self._least(gauge, kept) > room:
             kept = [media for media in kept if media.path[0] >= self.moved_on]
-        if self._least(gauge, kept) > room and (kept or gauge.name == "max_images"):
+        in_vain = self._least(gauge, kept) > room and (kept or gauge.name == "max_images")
+        if in_vain and not even_in_vain:
             return  # nothing that may go would help, so the provider decides
         self._shrink(gauge, kept, room, end, _SMALLEST_ATTACHMENT)
         room -= sum(self._gain(gauge, media) for media in kept)

@@ -28,6 +28,9 @@ class Weight:
     def at_most(self, other: "Weight") -> "Weight":
         return Weight(min(self.bytes, other.bytes), min(self.tokens, other.tokens))
 
+    def at_least(self, other: "Weight") -> "Weight":
+        return Weight(max(self.bytes, other.bytes), max(self.tokens, other.tokens))
+
     def share_of(self, room: "Weight") -> float:
         """How much of `room` this takes, by the fuller measure. Over 1, it does not fit."""
         if room.bytes <= 0 or room.tokens <= 0:
