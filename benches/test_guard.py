@@ -11,16 +11,18 @@ import uuid
 import orjson
 import pytest
 from bytebudget import Guard
-from bytebudget.guard import pipeline
+from bytebudget.guard import reporting
 from bytebudget.store import Store
 
 from benches import shapes
+from tests.provider import tagged
 from tests.wires import CHAT, WIRES, png
 
 MB = 10**6
 SIZES = {"4KB": 4000, "1MB": MB, "50MB": 50 * MB, "500MB": 500 * MB}
 EACH_SIZE = [pytest.param(name, marks=[pytest.mark.slow] * (name == "500MB")) for name in SIZES]
 REPLY = CHAT.reply("Done.", 1000, 900)
+SUMMARY = CHAT.reply(tagged(), 1000, 900)
 
 
 def guard(**settings):
@@ -80,12 +82,16 @@ def test_fit_in_each_format(race, targets, wire):
 
 
 @pytest.mark.parametrize(
-    ("shape", "strategy"), [("images", "offload"), ("text", "compact"), ("text", "rolling")]
+    ("shape", "strategy"),
+    [("images", "offload"), ("album", "offload"), ("text", "compact"), ("text", "rolling")],
 )
 def test_ten_times_the_history(race, targets, shape, strategy):
     def history(steps):
         if shape == "images":
             return CHAT.request(CHAT.agent(steps, 20_000))
+        if shape == "album":
+            task = CHAT.user("Sort these.", *(CHAT.image(png(20_000, -n)) for n in range(steps)))
+            return CHAT.request([task, *CHAT.agent(steps)[1:]])
         turns = ([CHAT.user(f"Question {n}"), CHAT.answer(f"{n} " * 200)] for n in range(steps))
         return CHAT.request([*(message for turn in turns for message in turn), CHAT.user("And?")])
 
@@ -143,8 +149,8 @@ def test_the_monitor_and_the_usage_record(race, targets, monkeypatch):
         ours.send(request, lambda _: REPLY)
 
     whole = race(send, rounds=20, calls=100)["ours"]
-    monkeypatch.setattr(pipeline, "_follow", lambda *_: None)
-    monkeypatch.setattr(pipeline.Call, "record", lambda *_, **__: None)
+    monkeypatch.setattr(reporting, "follow_prefix", lambda *_: None)
+    monkeypatch.setattr(reporting, "record_usage", lambda *_, **__: None)
     without = min(timeit.repeat(send, number=100, repeat=20)) / 100
     targets.at_most(
         "the monitor and the usage record, a small call", (whole - without) * 1e6, 50, " µs"
@@ -161,6 +167,6 @@ def test_store_round_trips(targets, monkeypatch):
         messages += CHAT.step(n, "ok", CHAT.image(png(20_000, n)))
         sends = []
         reads.clear()
-        ours.send(CHAT.request(messages), lambda _, sends=sends: sends.append(1) or REPLY)
+        ours.send(CHAT.request(messages), lambda _, sends=sends: sends.append(1) or SUMMARY)
         most = max(most, len(reads) if len(sends) == 1 else 0)
     targets.at_most("store round trips on a call that needs no compaction", most, 1)

@@ -1,5 +1,6 @@
 """Breakpoints, the prefix monitor, usage, spans, and what none of them may hold."""
 
+import json
 import logging
 import subprocess
 import sys
@@ -208,3 +209,43 @@ def test_spans_have_the_figures_and_no_log_event_span_or_row_has_any_text(tmp_pa
         assert expected in output
     assert output.count('"name": "bytebudget test-model"') == 42
     assert not [secret for secret in ("SECRET", SUMMARY[:20], "iVBOR") if secret in output]
+
+
+TRACED = """
+import importlib, json, sys
+import bytebudget, openai
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider, export
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+trace.set_tracer_provider(provider := TracerProvider())
+provider.add_span_processor(export.SimpleSpanProcessor(spans := InMemorySpanExporter()))
+bare = openai.OpenAI(base_url=sys.argv[1], api_key="none")
+wrapped = bytebudget.wrap(bare)
+importlib.import_module(sys.argv[2]).OpenAIInstrumentor().instrument()
+for client in (bare, wrapped):
+    client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hello."}])
+    print(json.dumps({span.name: dict(span.attributes) for span in spans.get_finished_spans()}))
+    spans.clear()
+"""
+
+
+@pytest.mark.parametrize(
+    "module", ["openinference.instrumentation.openai", "opentelemetry.instrumentation.openai_v2"]
+)
+def test_another_instrumentation_keeps_its_spans_and_tokens_are_counted_once(module):
+    with Provider().serve() as url:
+        output = subprocess.check_output([sys.executable, "-c", TRACED, f"{url}/v1", module])
+    bare, wrapped = map(json.loads, output.splitlines())
+    ours = wrapped.pop("bytebudget m")
+    assert bare == wrapped != {}
+    assert ours["bytebudget.usage.output_tokens"] == 9
+    assert not [name for name in ours if name.startswith("gen_ai.usage")]
+
+
+def test_groqs_streamed_usage_is_counted(tmp_path):
+    *events, last, _ = CHAT.events(CHAT.reply("Done.", 500, 0))
+    events.append(last | {"usage": None, "x_groq": {"usage": last["usage"]}})
+    with Guard(store=tmp_path / "store.db") as guard:
+        list(guard.send(CHAT.request([CHAT.user("Hi.")]), lambda _: iter(events)))
+    assert usage_report(tmp_path / "store.db").calls[0].input_tokens == 500

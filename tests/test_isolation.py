@@ -68,10 +68,10 @@ def test_a_summary_outlives_its_prompt_only_if_the_call_names_its_user(named):
     assert bool(guard.fit(CHAT.request(messages, "At noon."), **where).actions) is named
 
 
-def test_the_guards_own_namespace_names_no_user():
+def test_the_guards_own_namespace_and_an_api_key_name_no_user():
     guard, messages = Guard(namespace="shop"), CHAT.agent(5)
-    guard.compact(CHAT.request(messages, "For Ada"), Provider())
-    assert not guard.fit(CHAT.request(messages, "For Bo")).actions
+    guard.compact(CHAT.request(messages, "For Ada", api_key="sk"), Provider(), namespace="sk")
+    assert not guard.fit(CHAT.request(messages, "For Bo", api_key="sk"), namespace="sk").actions
 
 
 # Limits

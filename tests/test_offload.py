@@ -386,3 +386,7 @@ def test_a_cap_that_cannot_be_met_is_a_warning_and_costs_no_image():
     assert fitted.request is request
     assert "max_images" in fitted.actions[0].message
     assert "window" in offload(window=99).fit(CHAT.request(CHAT.agent(9))).actions[0].message
+
+
+def test_the_size_of_a_request_whose_input_is_a_string():
+    assert offload().fit({"model": "m", "input": "Hi"}).bytes == 26

@@ -62,16 +62,16 @@ def test_a_conversation_outlives_the_413_and_the_context_error(gateway, wire, ev
     ]
     assert {event.reason for event in events.of("compact")} == {"payload", "tokens"}
     shares = [call.read_tokens / call.input_tokens for call in calls if call.summary]
-    assert len(shares) == 3
+    assert len(shares) == 4
     assert min(shares) >= 0.8
 
 
 def test_the_tiny_models_own_replies_are_not_taken_for_summaries(events):
     history = [CHAT.user("Help me fix the checkout page.")]
-    with llama_server(1024, ANY_WORDS) as url:
-        client, send = connect(CHAT, url, window=1024, trigger_ratio=0.4, on_event=events.append)
+    with llama_server(2048, ANY_WORDS) as url:
+        client, send = connect(CHAT, url, window=1024, on_event=events.append)
         with client:
-            for n in range(9):
+            for n in range(11):
                 history += turn(CHAT, n)
                 send(history)
     assert events.of("warning", "summary_failed")

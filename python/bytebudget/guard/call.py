@@ -30,7 +30,8 @@ class Call:
         names = own if context.namespace is None else [context.namespace, *own]
         user = format.user(body)
         self.keys = Keys(history, endpoint, names, user)
-        self.names_user = bool(user or own)
+        # Under LiteLLM the namespace is the API key, which many users share.
+        self.names_user = bool(user) or any(name != body.get("api_key") for name in own)
         self.length = len(history.messages) - history.lead
         self.events: list[Event] = []
         """What the application has been told. Nothing is decided by it."""

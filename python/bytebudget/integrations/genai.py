@@ -5,6 +5,7 @@ wire form, and before it is serialised, authorised and retried. The copy gets a 
 client: the same state and connections, under a subclass.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,9 @@ from bytebudget.integrations import calls
 
 
 def wrap(client: Any, guard: Guard) -> Any:
+    version = sys.modules["google.genai"].__version__
+    if tuple(map(int, version.split(".")[:2])) < (1, 20):
+        raise TypeError(f"cannot wrap google-genai {version}: it takes 1.20 or later")
     api = client._api_client
     base: Any = getattr(api, "_unguarded", type(api))
     # A client closes its connections when it is collected. So the copy keeps the original alive,
@@ -28,15 +32,15 @@ def wrap(client: Any, guard: Guard) -> Any:
     def guarded(name: str, is_async: bool) -> Callable[..., Any]:
         run = calls.sender(guard, is_async)
 
-        def method(
-            self: Any, http_request: Any, http_options: Any = None, stream: bool = False
-        ) -> Any:
-            send = partial(getattr(base, name), self, http_options=http_options)
+        def method(self: Any, http_request: Any, *args: Any, **how: Any) -> Any:
+            def unguarded(request: Any) -> Any:
+                return getattr(base, name)(self, request, *args, **how)
+
             url, body = urlsplit(http_request.url), http_request.data
             key = calls.static_key(http_request.headers.items(), self.api_key)
             if endpoint := calls.endpoint_of(url.netloc, url.path, body, key, SPACED):
-                return run(endpoint, body, partial(_send, send, http_request, stream, endpoint))
-            return send(http_request, stream=stream)
+                return run(endpoint, body, partial(_send, unguarded, http_request, endpoint))
+            return unguarded(http_request)
 
         return method
 
@@ -61,13 +65,11 @@ def _rebound(part: Any, api: Any, view: Any) -> Any:
     return calls.twin(part, **{name: _rebound(v, api, view) for name, v in vars(part).items()})
 
 
-def _send(
-    request: Callable[..., Any], given: Any, stream: bool, endpoint: Endpoint, send: Send
-) -> Any:
+def _send(request: Callable[[Any], Any], given: Any, endpoint: Endpoint, send: Send) -> Any:
     if not (send.summary and endpoint.format):
-        return request(replace(given, data=send.request), stream=stream)
+        return request(replace(given, data=send.request))
     model, data = calls.summary_model(endpoint.format, given.data, send.request)
     url, timeout = calls.summary_url(given.url, endpoint.format, model), send.timeout
     headers = dict(given.headers)
     changed = replace(given, url=url, headers=headers, data=data, timeout=timeout or given.timeout)
-    return request(changed, stream=stream)
+    return request(changed)

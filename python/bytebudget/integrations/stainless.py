@@ -57,6 +57,8 @@ def _rebound(value: Any, original: Any, client: Any) -> Any:
     if ismethod(value):
         owner = _rebound(value.__self__, original, client)
         return value if owner is value.__self__ else MethodType(value.__func__, owner)
+    if type(value).__name__.endswith(("WithRawResponse", "WithStreamedResponse")):
+        return type(value)(client)  # older SDKs make these in the constructor
     is_resource = any(kind.__name__.endswith("APIResource") for kind in type(value).__mro__)
     return type(value)(client) if is_resource and value._client is original else value
 
