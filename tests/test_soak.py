@@ -126,7 +126,7 @@ def test_no_size_error_reaches_a_caller_and_memory_comes_back(tmp_path, waves, s
     assert events["compact", "payload"] >= (THREADS + TASKS) * waves
     # One conversation may teach a limit just under what another has already sent.
     warnings = {reason for kind, reason in events if kind == "warning"}
-    assert warnings <= {"summary_without_images", "store"}  # both are about resumed histories
+    assert warnings <= {"summary_without_images", "store", "learned_limit"}
     one_wave = (THREADS + TASKS) * (EARLIER_STEPS + steps) * SCREENSHOT_BYTES * 4 / 3
     allowed = one_wave / 6 + RECORD_BYTES * (THREADS + TASKS) * steps * waves
     assert max(held) < held[0] + allowed
