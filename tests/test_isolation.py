@@ -3,6 +3,7 @@
 import copy
 import logging
 import time
+from contextlib import suppress
 
 import pytest
 from bytebudget import Guard, namespace
@@ -17,6 +18,7 @@ from tests.provider import (
     over,
     reading,
     refusing,
+    screenshots,
 )
 from tests.wires import CHAT, png, text_in, words
 
@@ -217,3 +219,57 @@ async def test_a_copy_of_a_wrapped_client_sends_its_own_key(kind, gateway):
         await kind.say(client, kind.wire.agent(1))
     keys = ["sk-other" in str(got.headers) for got in gateway.received]
     assert keys == [True] * (len(keys) - 1) + [False]
+
+
+# Conversations that look alike
+
+
+@pytest.mark.parametrize(
+    "field", ["promptVariables", "documents", "chat_template_kwargs", "data_sources", "system"]
+)
+def test_a_prompt_in_another_field_is_private_too(field):
+    provider, guard = Provider(rule=tattling), Guard(limit=70_000)
+    for name in ("Ada", "Bo"):
+        request = CHAT.request(CHAT.agent(26, text=2000), **{field: f"SECRET-{name}"})
+        guard.send(request, provider)
+    hers, his = provider.calls
+    assert "SECRET-Ada" in text_in(hers.history)
+    assert b"Ada" not in his.body
+
+
+def test_a_summary_in_pieces_goes_where_litellm_was_told_to_send_the_call():
+    place = {"api_base": "http://llm.internal", "api_key": "sk-own", "aws_region_name": "eu-west-1"}
+    provider = Provider(limit=50_000)
+    Guard(limit=50_000).send(CHAT.request(CHAT.agent(60, text=3000), **place), provider)
+    assert all(place.items() <= got.request.items() for got in provider.received)
+
+
+@pytest.mark.parametrize(
+    "message",
+    ["maximum context length is 4096 tokens", "No endpoints found that support image input"],
+)
+def test_a_rejection_of_an_opening_does_not_follow_others_who_open_alike(wire, message):
+    opening = [wire.user("Say.", wire.image(png(500, 99))), wire.answer("A cat."), wire.user("Hi")]
+    guard, provider = Guard(strategy="offload"), Provider(wire)
+    provider.rule = refusing(400, message, lambda _: len(provider.received) == 1)
+    with suppress(Refusal):
+        guard.send(wire.request(opening), provider)
+    for n in range(12):
+        assert goes_untouched(guard, wire, wire.request(opening))
+        opening = [*opening, *screenshots(wire, 500)(n)]
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        lambda n: CHAT.request(CHAT.agent(5, 4000), f"It is 10:0{n}."),
+        lambda n: CHAT.request(CHAT.agent(5, 4000, first=n)),
+        lambda n: CHAT.request([*CHAT.agent(5, 4000), CHAT.answer("So?"), CHAT.user(f"Try {n}.")]),
+    ],
+    ids=["a timestamp", "a sliding window", "an edited message"],
+)
+def test_one_conversation_is_one_witness_however_it_varies(variant):
+    guard = Guard(strategy="offload")
+    for n in range(4):
+        guard.send(variant(n), Provider(limit=22_000))
+    assert goes_untouched(guard, CHAT, conversation(CHAT, 1))

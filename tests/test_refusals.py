@@ -444,3 +444,22 @@ def test_shuffled_wordings_get_an_answer():
     rng, words = random.Random(3), WORDINGS.split()
     for _ in range(2000):
         check_shape(classify_error(400, " ".join(rng.choices(words, k=rng.randint(1, 25)))))
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "kind"),
+    [
+        (
+            413,
+            "The estimated number of input and maximum output tokens (25000) exceeded this model "
+            "context window limit (16000).",
+            "context_overflow",
+        ),
+        (400, "max_tokens must be at least 1, got -9000.", "context_overflow"),
+        (403, "Token limit exceeded for this key", None),
+        (403, "You have reached your token limit for the free plan.", None),
+        (503, "The prompt queue is full: more than 20000 tokens are waiting", None),
+    ],
+)
+def test_windows_and_quotas_that_sound_alike(status, message, kind):
+    assert getattr(classify_error(status, message), "kind", None) == kind

@@ -35,7 +35,7 @@ from tests.wires import (
 
 CALLS = int(os.environ.get("CALLS", "3000"))
 LENGTH = 100
-ONCE_FAILED = [69, 94, 117, 121, 230, 590, 634]
+ONCE_FAILED = [69, 94, 117, 121, 230, 590, 634, 712]
 PDF = pdf(2)
 SECRET = re.compile(r"SECRET-\w+")
 ECHOED = "This model's maximum context length is 1000 tokens"

@@ -46,12 +46,18 @@ def compacted(wire, request, provider=None, **options):
     "junk",
     [
         "OK",
+        "Let me take another screenshot to check the page.",
+        f"As an AI language model, I cannot summarize this. {words(200)}",
+        f"Lo siento, no puedo ayudar con eso. {words(200)}",
+        "the " * 300,
+        f"<read_file><path>src/app.py</path><why>{words(200)}</why></read_file>",
+        f"Thought: {words(200)}\nAction: browser\nAction Input: click",
         "Let me take another screenshot.",
         f"I'm sorry, but I can't help with that request. {words(200)}",
         f'<tool_call>{{"name": "browser", "arguments": {{"note": "{words(200)}"}}}}</tool_call>',
         "The conversation so far is about to be replaced by a summary that you write now. " * 3,
     ],
-    ids=["ok", "next step", "apology", "tool call", "echo"],
+    ids=lambda junk: junk[:12],
 )
 def test_junk_is_asked_for_again_and_never_stored(wire, junk, has_tags):
     provider = Provider(wire, rule=lambda got: {"text": junk, "tagged": has_tags})
@@ -59,6 +65,28 @@ def test_junk_is_asked_for_again_and_never_stored(wire, junk, has_tags):
     assert compacted(wire, request, provider)[0] is request
     assert len(provider.summaries) == 2
     assert not Guard().fit(request).actions
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"Here is the fix:\n/// <summary>{SUMMARY}</summary>\npublic int Total() => 1;",
+        f"The tests pass.\n<details>\n<summary>{SUMMARY}</summary>\nAll 9.\n</details>",
+    ],
+    ids=["C#", "HTML"],
+)
+def test_other_uses_of_the_tags_are_no_summary(reply):
+    provider = Provider(rule=lambda got: {"text": reply, "tagged": False})
+    request = CHAT.request(CHAT.agent(9, text=500))
+    assert compacted(CHAT, request, provider)[0] is request
+
+
+def test_a_summary_may_mention_a_tool_call():
+    text = (
+        f'{SUMMARY} It misread `<tool_call>`, and {{"name": "resize", "parameters": 1}} in a file.'
+    )
+    provider = Provider(rule=lambda got: {"text": text})
+    assert text in text_in(compacted(CHAT, CHAT.request(CHAT.agent(9)), provider)[0])
 
 
 def test_a_long_reply_without_tags_serves_at_the_second_try(wire):

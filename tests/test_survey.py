@@ -62,7 +62,10 @@ def media(value, path, searched=True):
     for key, item in enumerate(value) if is_list else value.items():
         if not (searched and (is_marker(item) if is_list else key in MARKERS)):
             inner, holds = media(item, (*path, key), searched and (is_list or key in NESTS))
-            found, loose = found + inner, loose or (holds and key not in ("signature", "text", *NESTS))
+            found, loose = (
+                found + inner,
+                loose or (holds and key not in ("signature", "text", *NESTS)),
+            )
     if searched and not is_list:
         named = value.get("type") == "image" or isinstance(value.get("inlineData"), dict)
         has_text = isinstance(normal(unmarked(value)).get("text"), str)

@@ -306,3 +306,44 @@ def test_an_offloaded_generated_image_goes_with_its_id_and_its_reasoning():
     RESPONSES.check(sent)
     assert not {"ig_1", "rs_1"} & {item.get("id") for item in sent["input"]}
     assert notes_in(sent)
+
+
+@pytest.mark.parametrize("what", ["paste", "pdf"])
+def test_later_messages_that_a_framework_merges_into_the_rejected_one(wire, what):
+    locked = refusing(400, "The PDF is password protected.", lambda got: b"JVBE" in got.body)
+    provider, guard = Provider(wire, limit=100_000, rule=locked), Guard()
+    parts = [wire.text(words(300_000)) if what == "paste" else wire.pdf(pdf(1))]
+    for _ in range(2):  # a retry is not the user moving on
+        with pytest.raises(Refusal):
+            guard.send(wire.request([wire.user("Read.", *parts)]), provider)
+    history = [wire.user("Read.", *parts, wire.text("hello?"))]
+    guard.send(wire.request(history), provider)
+    guard.send(after(wire, *history), provider)
+    assert "hello?" in text_in(provider.calls[0].request)
+
+
+@pytest.mark.parametrize("wire", [CHAT, ANTHROPIC], ids=repr)
+def test_a_paste_beside_a_tool_result_is_cut_too(wire):
+    history, provider, guard = wire.agent(2, 500), Provider(wire, limit=100_000), Guard()
+    history[-1]["content"].append(wire.text(words(300_000)))
+    with pytest.raises(Refusal, match="413"):
+        guard.send(wire.request(history), provider)
+    guard.send(wire.request([*history, wire.user("hello?")]), provider)
+    assert "characters left out" in text_in(provider.calls[0].request)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Received 403 status code when fetching image from URL: https://a.example/0.png",
+        "404 Client Error: Not Found for url: https://a.example/0.png",
+        "403, message='Forbidden', url='https://a.example/0.png'",
+        "Error while downloading an image.",
+    ],
+)
+def test_two_expired_urls_take_few_of_the_others_with_them(message):
+    dead = refusing(400, message, lambda got: b'/0.png"' in got.body or b'/1.png"' in got.body)
+    steps = (CHAT.step(n, "ok", CHAT.remote(f"https://a.example/{n}.png")) for n in range(12))
+    provider = Provider(rule=dead)
+    Guard().send(CHAT.request([CHAT.user("Go."), *(m for step in steps for m in step)]), provider)
+    assert provider.calls[0].body.count(b'"url"') >= 7

@@ -15,6 +15,7 @@ from tests.provider import (
     grow,
     reading,
     refusing,
+    screenshots,
     talking,
 )
 from tests.wires import (
@@ -277,3 +278,21 @@ def test_the_first_loss_is_logged_above_debug_even_in_a_resumed_history(strategy
     guard = Guard(limit=400_000, strategy=strategy, trigger_bytes=0)
     grow(guard, Provider(), 3, reading(CHAT, 20), messages=history)
     assert sum("Left out" in message for message in caplog.messages) == 1
+
+
+@STRATEGIES
+@pytest.mark.parametrize("wire", [CHAT, RESPONSES], ids=repr)
+def test_what_is_attached_to_the_system_prompt_stays(wire, strategy):
+    guide = wire.user("Follow this.", wire.image(png(9000, 99))) | {"role": "developer"}
+    provider, history = Provider(wire, limit=200_000), [guide, wire.user("Go.")]
+    grow(Guard(limit=200_000, strategy=strategy), provider, 20, screenshots(wire), messages=history)
+    assert all(guide in got.history for got in provider.calls)
+
+
+def test_a_passing_error_costs_no_image_that_was_accepted_before(wire):
+    guard, provider = Guard(), Provider(wire)
+    history = grow(guard, provider, 5, screenshots(wire, 500))
+    provider.rule = refusing(400, "Unable to process input image. Please retry.")
+    with pytest.raises(Refusal, match="retry"):
+        guard.send(wire.request([*history, *wire.step(9, "ok")]), provider)
+    assert len(provider.refused) == 1

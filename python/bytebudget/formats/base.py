@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from bytebudget._core import Layout
@@ -17,6 +18,15 @@ LITERAL_KEYS = ("input", "args", "response", "json", "output", "thinking", "cita
 
 _COMPLETE = ("stop", "end_turn", "stop_sequence", "eos", "eos_token", "complete", "completed")
 _THINKING_BUDGETS = ("budget_tokens", "budgetTokens", "thinking_budget", "thinkingBudget")
+_ROUTING = re.compile(
+    r"(?i)api_|_key$|_url$|^(aws|azure|vertex)_|provider$|headers$|^(organization|project|route)$"
+)
+"""Where LiteLLM and gateways take the account and the place to send a request to."""
+_NOT_FOR_THE_MODEL = re.compile(
+    r"(?i)(_id|_?metadata|_?config|_?format|_?choice|_options|_effort|_tier|_version|_retention)$"
+    r"|^(user|safety_?\w+|labels|stop\w*|text|reasoning|thinking|verbosity|include|truncation"
+    r"|prediction|modalities|cache_control|function_call|context_management|\w*betas?|tags)$"
+)
 _TEXT_KEYS = ("text", "stdout", "stderr", "logs", "output", "content", "source", "searchResult")
 
 
@@ -92,6 +102,12 @@ class Format(ABC):
     def user(self, request: Json) -> object:
         """Whatever names the end user."""
         return None
+
+    def extras(self, request: Json) -> Json:
+        """The fields of unknown purpose that hold text. They may be a part of the prompt."""
+        known = (self.history_key, self.model_key, *self.system_keys, *self.tool_keys)
+        unknown = (key for key in request if key not in known and not _is_setting(key))
+        return {key: request[key] for key in unknown if _holds_text(request[key])}
 
     def is_partial(self, request: Json) -> bool:
         """Whether the server holds a part of the history."""
@@ -263,7 +279,7 @@ class Format(ABC):
     def standalone(self, request: Json, text: str) -> Json:
         """A request of one message to the model that `request` goes to."""
         keys = (self.model_key, *self.routing_keys, *self.stream_keys)
-        kept = {key: request[key] for key in keys if key in request}
+        kept = {key: request[key] for key in request if key in keys or _ROUTING.search(key)}
         return {**kept, self.history_key: [self.user_message(text)]}
 
     # Reading a reply
@@ -315,6 +331,16 @@ def nested_strings(value: object, path: Path) -> Iterator[tuple[Path, str]]:
 def ran_on_server(usage: Json) -> bool:
     """Whether `usage` adds up the rounds of a tool loop, and so is not the request's size."""
     return any((usage.get("server_tool_use") or {}).values())
+
+
+@lru_cache(1024)
+def _is_setting(key: str) -> bool:
+    return bool(_ROUTING.search(key) or _NOT_FOR_THE_MODEL.search(key))
+
+
+def _holds_text(value: object) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, str) or any(map(_holds_text, items))
 
 
 def _values_at(value: object, keys: tuple[str, ...]) -> Iterator[object]:

@@ -37,6 +37,8 @@ class Media:
     removable: bool = True
     from_user: bool = False
     """Whether the user attached it. If not, it is a tool's or the model's."""
+    is_instruction: bool = False
+    """Whether it is in a system message."""
 
     @property
     def url(self) -> str | None:

@@ -48,7 +48,7 @@ class OpenAI(Format):
 class OpenAIChat(OpenAI):
     name = "openai-chat"
     route = re.compile(r"(/openai/deployments/(?P<model>[^/]+))?/chat/completions$")
-    system_keys = ()
+    system_keys = ("system", "documents")  # as vLLM and some gateways take them
     tool_keys = ("tools", "functions")
     results_hold_images = False
     layout = Layout(

@@ -16,13 +16,17 @@ _MOST_REJECTED = 256
 def blame(
     call: Call, state: CallState, sent: History, fault: MediaFault, words: str, sends_left: int
 ) -> CallState | None:
-    """None if the fault can only be in the user's newest message, which is never left out."""
+    """None if the fault can only be in an instruction or the user's newest message."""
     pool = [
         media
         for media in sent.media
         if media.kind in fault.kinds and media.removable and not notes.is_ours(media.text)
     ]
-    free = [media for media in pool if not sent.is_newest(media)]
+
+    def must_stay(media: Media) -> bool:
+        return media.is_instruction or sent.is_newest(media, state.old_parts)
+
+    free = [media for media in pool if not must_stay(media)]
     if fault.why == "unsupported":
         # With several kinds to choose from, the one that the request has first is tried first.
         kinds = {media.kind: None for media in pool if len(pool) == len(free) or media in free}
@@ -36,15 +40,16 @@ def blame(
         return _leaving_out(call, state, can_go[: max(1, excess)], certainly=False)
 
     pool = _that_could_be(pool, fault)
-    if known := _named(pool, fault, words) or _broken(sent, pool):
-        return None if any(map(sent.is_newest, known)) else _leaving_out(call, state, known, True)
+    if known := _named(pool, fault, words) or _broken(sent, [m for m in pool if not must_stay(m)]):
+        return None if any(map(must_stay, known)) else _leaving_out(call, state, known, True)
     if not state.suspects:
         new = [media for media in pool if media.path[0] >= len(sent.messages) - _new(call, state)]
-        # What was accepted before is sound, but an address can expire.
-        likely = pool if fault.why == "unreachable" else new or pool
-        ids = (notes.content_id(media) for media in reversed(likely) if not sent.is_newest(media))
+        # A file that was accepted before is sound, but an address can expire, the oldest first.
+        remote = [media for media in pool if media.data is None and media.text is None]
+        likely = remote or new if fault.why == "unreachable" else new[::-1] or remote
+        ids = (notes.content_id(media) for media in likely if not must_stay(media))
         state = replace(state, suspects=tuple(dict.fromkeys(ids)), cleared_suspects=0)
-    return _next_suspects(call, state, sends_left)
+    return _next_suspects(call, state, sends_left, fault.why == "unreachable")
 
 
 def _that_could_be(pool: list[Media], fault: MediaFault) -> list[Media]:
@@ -68,10 +73,10 @@ def _named(pool: list[Media], fault: MediaFault, words: str) -> list[Media]:
 
 
 def _broken(sent: History, pool: list[Media]) -> list[Media]:
-    """Those that do not open here either. The newest may be of a kind that only we cannot open."""
+    """Those that do not open here either."""
 
     def opens(media: Media) -> bool:
-        if media.data is None or sent.is_newest(media):
+        if media.data is None:
             return True
         if media.kind == "image":
             return (
@@ -87,13 +92,13 @@ def _new(call: Call, state: CallState) -> int:
     return call.length - state.traces[0].given if state.traces else len(call.history.messages)
 
 
-def _next_suspects(call: Call, state: CallState, sends_left: int) -> CallState | None:
-    """Leave out a few at a time, newest first, and at the last send all of them."""
+def _next_suspects(call: Call, state: CallState, sends_left: int, adding: bool) -> CallState | None:
+    """Leave out a few at a time, or a few more if `adding`, and at the last send all of them."""
     suspects, done = state.suspects, state.cleared_suspects
     if done > len(suspects) or (done == len(suspects) and done <= 1):
         return None
     count = -(-(len(suspects) - done) // (sends_left - 1)) if sends_left > 1 else 0
-    group = suspects[done : done + count] if count else suspects
+    group = suspects[0 if adding else done : done + count] if count else suspects
     rejected = (*state.certain.rejected_media, *group)[-_MOST_REJECTED:]
     state = replace(state, cleared_suspects=done + count if count else len(suspects) + 1)
     return state.knowing(call.history, False, rejected_media=rejected)

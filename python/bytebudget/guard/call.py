@@ -11,6 +11,7 @@ from bytebudget.guard.keys import Keys
 from bytebudget.history.model import History
 from bytebudget.limits.settings import Settings
 
+_SHORT_BYTES = 16_000
 _LIGHT_BYTES = 200_000
 _LIGHT_MESSAGES = 200
 """Within these two, and with no media, work is quicker than a trip to a thread."""
@@ -29,12 +30,17 @@ class Call:
         own = [name for name in (*scoped_namespace.get(), endpoint.namespace) if name is not None]
         names = own if context.namespace is None else [context.namespace, *own]
         user = format.user(body)
-        self.keys = Keys(history, endpoint, names, user)
         # Under LiteLLM the namespace is the API key, which many users share.
         self.names_user = bool(user) or any(name != body.get("api_key") for name in own)
+        self.keys = Keys(history, endpoint, names, user, self.names_user)
         self.length = len(history.messages) - history.lead
         self.events: list[Event] = []
         """What the application has been told. Nothing is decided by it."""
+
+    @property
+    def is_short(self) -> bool:
+        """Whether many users could send these very messages, as they do "Hi"."""
+        return sum(self.history.sizes[self.history.lead :]) < _SHORT_BYTES
 
     def emit(self, event: Event) -> None:
         self.events.append(event)

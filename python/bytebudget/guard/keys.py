@@ -3,6 +3,8 @@
 They are part of the stored format: what a release has stored must stay under its key.
 """
 
+from itertools import pairwise
+
 from bytebudget import _core
 from bytebudget.guard.context import Endpoint
 from bytebudget.history.compact import QUIET_STEPS
@@ -10,6 +12,7 @@ from bytebudget.history.model import History
 from bytebudget.store import Kind
 
 VERSION = 1
+_MESSAGES_BACK = 32
 _STEPS_TO_TELL = 3
 """Any two conversations may share a step such as "Shall I go on?", "Yes."; hardly three."""
 
@@ -17,15 +20,18 @@ _STEPS_TO_TELL = 3
 class Keys:
     """Positions count messages after the system prompt."""
 
-    __slots__ = ("chain", "endpoint", "model", "path", "place", "prompt", "seed")
+    __slots__ = ("chain", "endpoint", "extras", "model", "path", "place", "prompt", "seed")
 
     def __init__(
-        self, history: History, endpoint: Endpoint, names: list[str], user: object
+        self, history: History, endpoint: Endpoint, names: list[str], user: object, names_user: bool
     ) -> None:
         self.seed = _core.digest([VERSION, endpoint.host, endpoint.api_key, user, *names])
         self.chain = _core.chain(self.seed, history.digests[history.lead :])
         """A hash of the seed and of each prefix of the messages."""
         self.prompt = _core.digest(history.system + b"/" + history.frame.tools)
+        extras = None if names_user else history.format.extras(history.frame.request)
+        self.extras = _core.digest(extras) if extras else b""
+        """Fields that the model may read too, and that a summary cannot be written without."""
         self.model = history.frame.model.encode(errors="replace")[:256]
         self.path = endpoint.base_path.encode(errors="replace")
         where = [endpoint.host, endpoint.base_path, endpoint.route, endpoint.api_key, names]
@@ -56,12 +62,16 @@ class Keys:
             [Kind.TRACE, self.chain[position], self.model, self.prompt[:16], self.place]
         )
 
+    def rejected(self, position: int) -> bytes:
+        """Of the last failed call whose newest message came after these."""
+        return self.own_trace(position) + b"rejected"
+
     def reported(self, position: int) -> bytes:
         return Kind.TRACE + self.chain[position] + b"\0reported"
 
     def checkpoints(self, cut: int) -> tuple[bytes, bytes]:
         """For a summary that serves under this prompt, and for one that may serve under others."""
-        key = Kind.CHECKPOINT + self.chain[cut]
+        key = Kind.CHECKPOINT + self.chain[cut] + self.extras
         return key + self.prompt, key
 
     def cause(self, position: int) -> bytes:
@@ -70,7 +80,19 @@ class Keys:
 
     def piece(self, request: History) -> bytes:
         """For the summary that `request` asks for."""
-        return Kind.CHECKPOINT + _core.digest([self.seed, self.model, *request.digests]) + b"piece"
+        digest = _core.digest([self.seed, self.model, self.extras, *request.digests])
+        return Kind.CHECKPOINT + digest + b"piece"
+
+    def marks(self, history: History) -> tuple[tuple[bytes, ...], set[bytes]]:
+        """What marks this request, and the marks of those that it may be a variant of.
+
+        That is the same under another prompt, with its last message edited, or moved on by a few
+        steps with its start trimmed.
+        """
+        recent = history.digests[history.lead :][-_MESSAGES_BACK:]
+        pairs = [_core.digest([self.seed, *pair])[:6] for pair in pairwise(recent)]
+        stem = self.chain[-2 if len(self.chain) > 2 else -1][:6]
+        return (stem, *pairs[-1:]), {stem, *pairs[:-1]}
 
     def attempts(self, history: History) -> list[bytes]:
         """For a try at a summary at each of the last steps, oldest first.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from bytebudget.formats.draft import without
 from bytebudget.guard.call import Call
 from bytebudget.guard.effects import Flow, Load
-from bytebudget.guard.state import NO_OVERRIDES, CallState, Trace
+from bytebudget.guard.state import NO_OVERRIDES, CallState, Trace, parts_of
 from bytebudget.history.checkpoints import Checkpoint
 from bytebudget.history.model import History
 from bytebudget.limits.learned import EndpointLimits, Peaks, binding
@@ -29,19 +29,20 @@ _RECENT_CUTS = 5
 _ID = re.compile(r"[A-Za-z0-9]{16,}")
 
 
-def load(call: Call) -> Flow[CallState]:
+def load(call: Call, to_send: bool) -> Flow[CallState]:
     """One round trip, unless another process made the last call, or none did."""
     keys, positions, cuts = call.keys, _positions(call), _cuts(call)
     wanted = [keys.limits, keys.old_limits, keys.peaks, *map(keys.own_trace, positions)]
     wanted += map(keys.any_trace, positions[:_UNDER_ANY_PROMPT])
     wanted += map(keys.reported, positions[1:2])
+    wanted.append(keys.rejected(max(0, call.length - 1)))
     asked = cuts[:_RECENT_CUTS]
     if len(cuts) > _RECENT_CUTS:
         asked = _cuts_needed(call, positions, cuts, (yield Load(wanted, local=True)))
     found = yield Load(wanted + _checkpoint_keys(call, asked))
     if missing := set(_cuts_needed(call, positions, cuts, found)).difference(asked):
         found |= yield Load(_checkpoint_keys(call, missing))
-    state = _state(call, positions, found)
+    state = _state(call, positions, found, to_send)
     used = state.last and state.last.checkpoint
     if used and not state.checkpoint and len(asked) < len(cuts):
         return (yield from load_checkpoints(call, state))[0]
@@ -90,7 +91,7 @@ def _checkpoint_keys(call: Call, cuts: Iterable[int]) -> list[bytes]:
     return [key for cut in cuts for key in call.keys.checkpoints(cut)]
 
 
-def _state(call: Call, positions: list[int], found: Found) -> CallState:
+def _state(call: Call, positions: list[int], found: Found, to_send: bool) -> CallState:
     keys, now = call.keys, time.time()
     peaks = decode(found.get(keys.peaks), Peaks)
     peak = peaks.highest(now) if peaks else {}
@@ -103,6 +104,18 @@ def _state(call: Call, positions: list[int], found: Found) -> CallState:
     before = next((trace for trace in seen if trace.given < call.length), None)
     changed = before and before.prompt not in (keys.prompt[:16], b"")
     overrides = last.overrides if last else NO_OVERRIDES
+    is_shared = bool(to_send and last and last.digest and not before) and call.is_short
+    if is_shared:
+        overrides = NO_OVERRIDES if overrides is NO_OVERRIDES else overrides.about_content()
+    # Some frameworks add what the user writes next to the message that got no reply.
+    rejected, old_parts = decode(found.get(keys.rejected(max(0, call.length - 1))), Trace), 0
+    if rejected and rejected.parts and rejected.parts == parts_of(call.history, rejected.parts[0]):
+        old_parts = rejected.parts[0] if parts_of(call.history) != rejected.parts else 0
+        overrides = (
+            rejected.overrides
+            if old_parts and not (last and last.given == call.length)
+            else overrides
+        )
     if own and own.forgotten:
         gone = {key for key, at in own.forgotten.items() if at > overrides.learned_at}
         overrides = replace(overrides, limits=without(overrides.limits, *gone))
@@ -117,6 +130,8 @@ def _state(call: Call, positions: list[int], found: Found) -> CallState:
         traces=tuple(trace for trace in seen if trace.digest),
         last=last,
         prompt_changed_at=call.length if changed else last.prompt_changed_at if last else 0,
+        is_shared=is_shared,
+        old_parts=old_parts,
         reported=tuple(reported.decode().split()),
     )
     if shared or overrides is not NO_OVERRIDES or call.settings.window:

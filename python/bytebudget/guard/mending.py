@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from bytebudget import _core
-from bytebudget.formats.draft import Draft
+from bytebudget.formats.draft import Draft, Path
 from bytebudget.formats.media import Media
 from bytebudget.history import notes
 from bytebudget.history.model import History
@@ -51,8 +51,8 @@ class Unwanted(NamedTuple):
     gone: Collection[Media] = ()
     rejected_ids: Collection[str] = ()
     unsupported_kinds: Collection[str] = ()
-    moved_on: int = 0
-    """From this index on, what the user attached and the model has not seen stays all the same."""
+    moved_on: Path = ()
+    """From this place on, what the user attached and the model has not seen stays all the same."""
     was_rejected: bool = False
 
 
@@ -64,11 +64,11 @@ def edit_media(
     unwanted = dict.fromkeys(given.gone, notes.TO_SAVE_ROOM)
     faults: dict[Media, repair.Fault] = {}
     remote: list[Media] = []
-    unseen_from = max(history.answered, given.moved_on)
+    unseen_from = max((history.answered,), given.moved_on)
     for media in history.media:
         if not media.removable or media in unwanted or notes.is_ours(media.text):
             continue
-        is_unseen = media.from_user and media.path[0] >= unseen_from
+        is_unseen = media.is_instruction or (media.from_user and media.path >= unseen_from)
         fault = _diagnose(history, media, settings)
         is_rejected = media.kind in given.unsupported_kinds or (
             given.rejected_ids and notes.content_id(media) in given.rejected_ids
@@ -77,7 +77,8 @@ def edit_media(
             fault, is_refused = None, not is_unseen or repair.is_plainly_broken(media.data or "")
         else:
             is_refused = not is_unseen and _is_oversized(history, media, settings)
-        if is_refused or (is_rejected and not (is_unseen and history.is_newest(media))):
+        is_kept = media.is_instruction or (is_unseen and history.is_newest(media, 0))
+        if is_refused or (is_rejected and not is_kept):
             unwanted[media] = notes.REFUSED
             edits.refused.append(media)
         elif fault:
@@ -234,7 +235,7 @@ def _write(
     faults: dict[Media, repair.Fault],
     downloads: dict[Media, str],
     settings: Settings,
-    unseen_from: int,
+    unseen_from: Path,
 ) -> None:
     history, plan = edits.history, edits.plan
     format, draft = history.format, Draft(history.messages)
@@ -249,7 +250,7 @@ def _write(
             edits.inlined.append(media)
         elif media in faults and media.data is not None:
             header, mended = history.header(media), repair.mend(media.data, faults[media])
-            is_unseen = media.from_user and media.path[0] >= unseen_from
+            is_unseen = media.from_user and media.path >= unseen_from
             if mended is None and is_unseen and (header is None or header.complete):
                 continue  # only we may be unable to read it
             if mended is None:

@@ -87,7 +87,7 @@ def compact(context: Context, endpoint: Endpoint, request: object) -> Flow[Fitte
 
 def send(context: Context, endpoint: Endpoint, request: object) -> Flow[Any]:
     try:
-        call, state = yield from _open(context, endpoint, request)
+        call, state = yield from _open(context, endpoint, request, to_send=True)
     except Exception as error:
         context.warn_once(reporting.unreadable(error))
         state = None
@@ -106,11 +106,13 @@ def send(context: Context, endpoint: Endpoint, request: object) -> Flow[Any]:
         raise
 
 
-def _open(context: Context, endpoint: Endpoint, request: object) -> Flow[tuple[Call, CallState]]:
+def _open(
+    context: Context, endpoint: Endpoint, request: object, to_send: bool = False
+) -> Flow[tuple[Call, CallState]]:
     call: Call = yield Work(partial(Call, context, endpoint, request), partial(is_heavy, request))
     if not call.settings.enabled:
         return call, CallState(configured=call.settings, settings=call.settings)
-    return call, (yield from load(call))
+    return call, (yield from load(call, to_send))
 
 
 def _exchange(call: Call, state: CallState, span: "Span | None") -> Flow[Outcome]:
@@ -214,7 +216,7 @@ def _complete(
         usage = reporting.record_usage(call, state, sent, response, prefix=prefix)
         if failure := response.rejection():  # too late to retry, so the next call is smaller
             state = giving_up(call, _learn(call, state, sent, failure, MOST_SENDS - 1))
-            _save(call, state, recording.failed(call, replace(state, certain=state.overrides)))
+            _save(call, state, recording.failed(call, state, is_late=True))
         elif not call.endpoint.fits_only:
             tokens = recording.input_tokens(state, sent, format, usage)
             trace = recording.accepted(call, state, sent, tokens)

@@ -8,7 +8,8 @@ from bytebudget.formats.base import Format
 from bytebudget.formats.draft import Json
 from bytebudget.guard.call import Call
 from bytebudget.guard.loading import Found, decode, encode
-from bytebudget.guard.state import CallState, Overrides, Trace, digest_of, fixed_tokens
+from bytebudget.guard.state import CallState, Overrides, Trace, digest_of, fixed_tokens, parts_of
+from bytebudget.history import notes
 from bytebudget.history.figures import figures_of
 from bytebudget.history.model import History
 from bytebudget.limits.learned import EndpointLimits, Peaks, binding, with_rejections
@@ -34,6 +35,12 @@ def input_tokens(state: CallState, sent: History, format: Format, usage: Json | 
 def accepted(call: Call, state: CallState, sent: History, tokens: int | None) -> Trace:
     """A rejection that an accepted request contradicts was a stray one, and is forgotten."""
     overrides, count = state.overrides, len(sent.messages) - sent.lead
+    if state.is_shared:  # there is no telling whose next call would find it
+        overrides = overrides.about_content()
+    if overrides.unsupported:
+        taken = {media.kind for media in sent.media if not notes.is_ours(media.text)}
+        kinds = tuple(kind for kind in overrides.unsupported if kind not in taken)
+        overrides = replace(overrides, unsupported=kinds)
     if overrides.limits or overrides.outages:
         figures = figures_of(sent, state.settings, tokens)
         limits = {
@@ -53,11 +60,21 @@ def accepted(call: Call, state: CallState, sent: History, tokens: int | None) ->
     )
 
 
-def failed(call: Call, state: CallState) -> Trace | None:
-    """None if this very request has passed before: its failure then says nothing of later ones."""
-    last = state.last
-    has_passed = last and last.digest and last.given == call.length
-    return None if has_passed else _trace(call, state, state.certain)
+def failed(call: Call, state: CallState, is_late: bool = False) -> Trace | None:
+    """None if this very request has passed before: its failure then says nothing of later ones.
+
+    Args:
+        is_late: Whether the error came too late for this call to try what it taught.
+    """
+    last, overrides = state.last, state.overrides if is_late else state.certain
+    if last and last.digest and last.given == call.length:
+        return None
+    if call.is_short and not (is_late or state.traces):
+        overrides = overrides.about_content()
+    is_rejected = call.length in overrides.rejected_at
+    return replace(
+        _trace(call, state, overrides), parts=parts_of(call.history) if is_rejected else None
+    )
 
 
 def _trace(call: Call, state: CallState, overrides: Overrides) -> Trace:
@@ -94,7 +111,9 @@ def is_truncated(trace: Trace, sent: History) -> bool:
 
 
 def trace_records(call: Call, trace: Trace | None) -> Records:
-    keys = call.keys.own_trace(call.length), call.keys.any_trace(call.length)
+    keys = [call.keys.own_trace(call.length), call.keys.any_trace(call.length)]
+    if trace and trace.parts:
+        keys.append(call.keys.rejected(max(0, call.length - 1)))
     return dict.fromkeys(keys, encode(trace)) if trace else {}
 
 
@@ -110,7 +129,11 @@ def limit_records(
     """This call's rejections among the endpoint's others, and the limits that they make binding."""
     record = decode(found.get(call.keys.limits), EndpointLimits)
     record = record or EndpointLimits(call.endpoint.host, call.history.frame.model)
-    record = with_rejections(record, state.learned, state.peak, now)
+    own, related = call.keys.marks(call.history)
+    same = (old.conversation for old in record.rejections if not related.isdisjoint(old.marks))
+    id = next(same, state.overrides.id)
+    learned = (replace(limit, conversation=id, marks=own) for limit in state.learned)
+    record = with_rejections(record, learned, state.peak, now)
     bound = binding(record.current(now), state.peak, now)
     new = {key: limit.value for key, limit in bound.items() if limit.value != state.shared.get(key)}
     return {call.keys.limits: encode(record)}, new

@@ -243,7 +243,7 @@ class _Lesson(NamedTuple):
 
     def _with(self, key: str, value: int, had: int = 0, certainly: bool = True) -> "_Lesson":
         call, state, refusal = self.call, self.state, self.refusal
-        value = min(value, state.overrides.limits.get(key, value))
+        value = min(value, state.overrides.limits.get(key, value), state.shared.get(key, value))
         id = state.overrides.id or _conversation(call)
         stated = value is True or value == refusal.figure
         limit = LearnedLimit(value, refusal.kind, stated, self.now, key, had, id, refusal.local)

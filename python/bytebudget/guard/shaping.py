@@ -5,6 +5,7 @@ from typing import Any
 
 from bytebudget.cache.breakpoints import with_breakpoints
 from bytebudget.events import Event, EventKind
+from bytebudget.formats.draft import Path
 from bytebudget.formats.media import Media
 from bytebudget.guard.call import Call
 from bytebudget.guard.mending import MediaEdits, Unwanted, edit_media
@@ -109,7 +110,9 @@ def _shape(
         _cut_oversized(shaped, state, window, rejected, is_answered)
     shaped.view = view = shaped.sent
     if view.media:
-        moved_on = len(view.messages) if is_answered else view.moved_on(rejected)
+        moved_on = (
+            (len(view.messages),) if is_answered else view.moved_on(rejected, state.old_parts)
+        )
         _edit_media(call, shaped, state, window, no_media, moved_on)
     if overrides.edited_at:
         shaped.edited(max(0, len(history.messages) - history.lead - overrides.edited_at))
@@ -184,7 +187,9 @@ def _cut_oversized(
 ) -> None:
     settings, history = state.settings, shaped.sent
     cap, compacts = Weight.cap(settings.limit, window), settings.strategy == "compact"
-    moved_on = len(history.messages) - 1 if is_answered else history.moved_on(rejected)
+    moved_on = (
+        (len(history.messages) - 1,) if is_answered else history.moved_on(rejected, state.old_parts)
+    )
     pastes = cuts.cut_pastes(history, cap, settings.min_fill, moved_on, rejected, compacts)
     _cut(shaped, pastes, "cut", "paste", "Cut {} characters from a user's message that cannot fit")
     if compacts:
@@ -203,7 +208,7 @@ def _cut(shaped: Shaped, cut: cuts.Cut, kind: EventKind, reason: str, what: str)
 
 
 def _edit_media(
-    call: Call, shaped: Shaped, state: CallState, window: int | None, no_media: bool, moved_on: int
+    call: Call, shaped: Shaped, state: CallState, window: int | None, no_media: bool, moved_on: Path
 ) -> None:
     view, given, checkpoint, overrides = (
         shaped.view,

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from bytebudget import _core
+from bytebudget.formats.draft import without
 from bytebudget.guard.outcomes import Failure
 from bytebudget.history.checkpoints import Checkpoint
 from bytebudget.history.model import History
@@ -48,6 +49,14 @@ class Overrides(Struct, frozen=True, omit_defaults=True):
     unreadable: bool = False
     """Whether replies come in a format that the guard does not know."""
 
+    def about_content(self) -> "Overrides":
+        """Only what concerns the very messages that were rejected, and no later ones."""
+        return Overrides(
+            edited_at=self.edited_at,
+            rejected_at=self.rejected_at,
+            rejected_media=self.rejected_media,
+        )
+
 
 NO_OVERRIDES = Overrides()
 
@@ -74,6 +83,8 @@ class Trace(Struct, frozen=True, omit_defaults=True):
     """The `cut` and the `made_at` of the one that it used."""
     plateau: tuple[int, int] | None = None
     """The provider's count and the text's estimate, as of the last call at which both grew."""
+    parts: tuple[int, builtins.bytes] | None = None
+    """If it failed, how many parts its last message had, and their hash."""
 
     def opens(self, sent: History) -> bool:
         return self.digest == digest_of(sent, self.sent)
@@ -109,6 +120,11 @@ class CallState(Struct, frozen=True, kw_only=True):
     """All that this call may read, latest first."""
     reported: tuple[str, ...] = ()
     """The edits that the previous call told the application of."""
+
+    is_shared: bool = False
+    """Whether this is a short opening that has been sent before, perhaps by someone else."""
+    old_parts: int = 0
+    """How many parts of the last message were rejected before the user added the others."""
 
     # What this call has been through
     learned: tuple[LearnedLimit, ...] = ()
@@ -153,6 +169,13 @@ class CallState(Struct, frozen=True, kw_only=True):
 
 def digest_of(sent: History, count: int) -> bytes:
     return _core.digest(b"".join(sent.digests[sent.lead : sent.lead + count]))
+
+
+def parts_of(history: History, count: int | None = None) -> tuple[int, bytes]:
+    """The number and the hash of the last message's first parts."""
+    format = history.format
+    parts = format.parts(history.messages[-1])[:count] if history.messages else []
+    return len(parts), _core.digest([without(part, *format.marker_keys) for part in parts])
 
 
 def fixed_tokens(sent: History) -> int:

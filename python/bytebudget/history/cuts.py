@@ -40,7 +40,7 @@ def cut_pastes(
     history: History,
     cap: Weight,
     min_fill: float,
-    moved_on: int,
+    moved_on: Path,
     rejected: list[int],
     summarises: bool,
 ) -> Cut:
@@ -55,10 +55,15 @@ def cut_pastes(
     for step in (opening, *history.steps()) if _is_near(history, cap) else ():
         weight, room = history.text_weight(step), (cap * (1 - 2 * GRAIN)).left_by(before)
         if weight.share_of(room) > 1:
-            users = [index for index in step if history.roles[index] == "user"]
+            users = [
+                index
+                for index in step
+                if history.roles[index] == "user" or history.user_text(index)
+            ]
             if summarises and step.stop not in rejected:
                 users = users[:-1]
-            texts = _texts(history, (i for i in users if i < moved_on), history.format.pasted)
+            texts = _texts(history, users, history.format.pasted)
+            texts = {path: text for path, text in texts.items() if path < moved_on}
             pasted = sum(map(history.weigh, texts.values()), NOTHING)
             # Where a tool result is what does not fit, that is cut instead.
             spare = room - weight

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from bytebudget import _core
 from bytebudget.forking import cached_property
 from bytebudget.formats.base import Dialect, Format
-from bytebudget.formats.draft import Json
+from bytebudget.formats.draft import Json, Path
 from bytebudget.formats.media import Media
 from bytebudget.history.notes import PREFIX
 from bytebudget.history.weight import Weight
@@ -87,6 +87,8 @@ class History:
             if roles[index] == "model":
                 # The latest signed reply has to go back exactly as it came.
                 media.removable &= index < newest or not self.format.is_signed(messages[index])
+            elif roles[index] == "system":
+                media.is_instruction = True
             elif roles[index] == "user":
                 media.from_user = True
             elif self.format.results_hold_images and key == self.format.content_key:
@@ -148,28 +150,31 @@ class History:
         replies = self.starts[:-1] if self.roles[-1:] == ["model"] else self.starts
         return replies[-1] if replies else 0
 
-    def is_newest(self, media: Media) -> bool:
+    def is_newest(self, media: Media, old_parts: int) -> bool:
         """Whether it is in the user's newest message, and the model has not answered that."""
         later = self.roles[media.path[0] + 1 :] if media.path[0] >= self.answered else ["user"]
-        return media.from_user and "user" not in later
+        is_old = old_parts and media.path < self.moved_on([], old_parts)
+        return media.from_user and "user" not in later and not is_old
 
     def user_text(self, index: int) -> str:
         """What the user wrote in a message, also beside a tool's result."""
         is_users = self.roles[index] in ("user", "tool")
         return self.format.text(self.messages[index]) if is_users else ""
 
-    def moved_on(self, rejected: list[int]) -> int:
-        """The index before which a user message that cannot fit may be cut.
+    def moved_on(self, rejected: list[int], old_parts: int) -> Path:
+        """The place before which a user message that cannot fit may be cut.
 
         One later user message does not show that the user has moved on, since an attachment and
         its question often come as two. It does after a rejection, of a request with one of
         these numbers of messages, or once the model has replied to it.
         """
+        if old_parts:
+            return len(self.messages) - 1, self.format.content_key, old_parts
         users = (i for i in reversed(range(len(self.roles))) if self.roles[i] == "user")
         last, before_last = next(users, 0), next(users, 0)
         if last < self.answered:
-            return last
-        return max([before_last, *(end for end in rejected if end <= last)])
+            return (last,)
+        return (max([before_last, *(end for end in rejected if end <= last)]),)
 
     @property
     def images(self) -> list[Media]:
@@ -240,7 +245,7 @@ class History:
         sizes = [size + self.comma for size in self.sizes]
         tokens = list(self.text_tokens)
         for media in self.media:
-            gone = media.removable and media.size > _PLACEHOLDER_BYTES
+            gone = media.removable and not media.is_instruction and media.size > _PLACEHOLDER_BYTES
             sizes[media.path[0]] -= media.size - _PLACEHOLDER_BYTES if gone else 0
             tokens[media.path[0]] += _PLACEHOLDER_TOKENS if gone else self.tokens_of(media)
         return [[0, *accumulate(sizes)], [0, *accumulate(tokens)]]

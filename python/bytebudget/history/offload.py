@@ -14,6 +14,7 @@ from math import inf
 from operator import sub
 
 from bytebudget import _core
+from bytebudget.formats.draft import Path
 from bytebudget.formats.media import Media
 from bytebudget.history import notes
 from bytebudget.history.model import History
@@ -93,7 +94,7 @@ def plan_offload(
     growth: Mapping[Media, int],
     unwanted: Mapping[Media, str],
     window: int | None,
-    moved_on: int = 0,
+    moved_on: Path = (),
     was_rejected: bool = False,
 ) -> Plan:
     """Decide for the last call of `history`, by way of every call before it.
@@ -102,7 +103,7 @@ def plan_offload(
         growth: The bytes that repair will add to an image, or take from it, at most.
         unwanted: Media that go whatever the size, each with the reason to give.
         window: A cap on the estimated tokens.
-        moved_on: The index before which an attachment that cannot fit may go unseen.
+        moved_on: The place before which an attachment that cannot fit may go unseen.
         was_rejected: Whether to give up what may go even if the request still does not fit.
     """
     replay = _Replay(history, settings, growth, unwanted, moved_on)
@@ -118,11 +119,16 @@ class _Replay:
         settings: Settings,
         growth: Mapping[Media, int],
         unwanted: Mapping[Media, str],
-        moved_on: int,
+        moved_on: Path,
     ) -> None:
         self.history, self.settings = history, settings
         self.growth, self.unwanted, self.moved_on = dict(growth), unwanted, moved_on
-        self.candidates = [m for m in history.media if m.removable and not notes.is_ours(m.text)]
+        self.candidates = [
+            media
+            for media in history.media
+            if media.removable and not notes.is_ours(media.text)
+            if not media.is_instruction or (settings.max_images == 0 and media.kind == "image")
+        ]
         self.plan = Plan()
         self.placeholders: dict[Media, str] = {}
         self.left: dict[Media, int] = {}
@@ -300,8 +306,11 @@ class _Replay:
         asks_for_removal = gauge.name == "max_images" and gauge.cap == 0
         kept = [media for media in new if media.from_user and not asks_for_removal]
         if self._least(gauge, kept) > room:
-            kept = [media for media in kept if media.path[0] >= self.moved_on]
-        in_vain = self._least(gauge, kept) > room and (kept or gauge.name == "max_images")
+            kept = [media for media in kept if media.path >= self.moved_on]
+        # Gains are counted low, so a near miss is worth a try.
+        in_vain = self._least(gauge, kept) > room + gauge.cap // 50 and (
+            kept or gauge.name == "max_images"
+        )
         if in_vain and not even_in_vain:
             return  # nothing that may go would help, so the provider decides
         self._shrink(gauge, kept, room, end, _SMALLEST_ATTACHMENT)

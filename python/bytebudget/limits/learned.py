@@ -39,6 +39,8 @@ class LearnedLimit(msgspec.Struct, frozen=True, omit_defaults=True):
     """Empty if version 0.1 stored it."""
     doubted: bool = False
     """Whether it may be about something else than the endpoint's limit."""
+    marks: tuple[bytes, ...] = ()
+    """Short hashes by which to know the same conversation after its messages were edited."""
 
 
 class EndpointLimits(msgspec.Struct, frozen=True, omit_defaults=True):
