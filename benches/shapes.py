@@ -56,7 +56,7 @@ def screenshot(size, seed=0):
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def founding_case():
+def reference_workload():
     """229 messages with 54 screenshots, 50.39 MB in all."""
     rng = random.Random(0)
     messages = [

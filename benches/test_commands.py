@@ -8,20 +8,20 @@ from functools import partial
 
 import httpx2
 import pytest
+from bytebudget._store import open_store
 from bytebudget.events import Event
-from bytebudget.store import open_store
 
 from benches import shapes
 from benches.test_store import Priced
-from tests.test_console import running
-from tests.test_usage_report import DAY, call, chat
-from tests.wires import CHAT
+from tests.support.wires import CHAT
+from tests.unit.console.test_console import running
+from tests.unit.observe.test_usage_report import DAY, call, chat
 
 COMMANDS = ("explain", "fit", "diff", "simulate", "compress", "usage", "console")
 REQUESTS = {
     "4 KB": lambda: CHAT.request(CHAT.agent(5, text=500), model="gpt-5"),
     "1 MB": lambda: CHAT.request(CHAT.agent(10, 72_000, text=4000), model="gpt-5"),
-    "50 MB": shapes.founding_case,
+    "50 MB": shapes.reference_workload,
     "500 MB": lambda: CHAT.request(CHAT.agent(540, 693_000, text=3000), model="gpt-5"),
 }
 

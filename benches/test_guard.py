@@ -11,12 +11,12 @@ import uuid
 import orjson
 import pytest
 from bytebudget import Guard
+from bytebudget._store import Store
 from bytebudget.guard import reporting
-from bytebudget.store import Store
 
 from benches import shapes
-from tests.provider import tagged
-from tests.wires import CHAT, WIRES, png
+from tests.support.provider import tagged
+from tests.support.wires import CHAT, WIRES, png
 
 MB = 10**6
 SIZES = {"4KB": 4000, "1MB": MB, "50MB": 50 * MB, "500MB": 500 * MB}
@@ -31,7 +31,7 @@ def guard(**settings):
 
 @pytest.fixture(scope="module")
 def founding():
-    return shapes.founding_case()
+    return shapes.reference_workload()
 
 
 def reloader(request):

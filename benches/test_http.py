@@ -12,8 +12,8 @@ import httpx2
 import pytest
 
 from benches import shapes
-from tests import clients
-from tests.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES
+from tests.support import clients
+from tests.support.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES
 
 LIMIT = 16 * 2**20
 REPLIES = {
@@ -155,7 +155,7 @@ class Trimming(Sink):
 
 def test_the_http_path_against_the_standard_library(race, targets):
     """Both get the same bytes and keep the same images. No socket is in the timing."""
-    content, url = shapes.dumps(shapes.founding_case()), "http://127.0.0.1" + CHAT.path
+    content, url = shapes.dumps(shapes.reference_workload()), "http://127.0.0.1" + CHAT.path
     sink, trimming = Sink(), Trimming()
     ours, peer = (
         bytebudget.wrap(httpx2.Client(transport=sink), guard=guard()),

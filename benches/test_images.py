@@ -11,13 +11,13 @@ import PIL
 import pytest
 import pyvips
 from bytebudget import compress_image
-from bytebudget.images.header import read_header
-from bytebudget.images.repair import diagnose
-from bytebudget.limits.presets import preset_settings
-from bytebudget.limits.settings import Settings
+from bytebudget._config.presets import preset_settings
+from bytebudget._config.settings import Settings
+from bytebudget._media.faults import diagnose
+from bytebudget._media.header import read_header
 from PIL import Image
 
-from tests.pictures import load, photo, psnr, save, screenshot, uri
+from tests.support.pictures import load, photo, psnr, save, screenshot, uri
 
 SIMD = ".post" in PIL.__version__
 PILLOW = "pillow-simd" if SIMD else "Pillow"

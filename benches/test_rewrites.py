@@ -4,9 +4,9 @@ import pytest
 from bytebudget import Guard
 
 from benches.test_guard import guard
-from tests.provider import rewrites, tagged
-from tests.real_servers import llama_server
-from tests.wires import CHAT, images_in, png, words
+from tests.support.provider import rewrites, tagged
+from tests.support.real_servers import llama_server
+from tests.support.wires import CHAT, images_in, png, words
 
 
 def test_300_screenshots(targets):

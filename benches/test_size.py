@@ -14,13 +14,13 @@ import msgspec
 import orjson
 import pytest
 from bytebudget import estimate, measure
-from bytebudget._core import Layout, survey, sweep
+from bytebudget._core import Schema, index, sweep
 
 from benches import shapes
 
 # Each shape, and how many times faster than orjson `estimate` must be on it.
 SHAPES = {
-    "founding_case": 100,
+    "reference_workload": 100,
     "bare_base64": 100,
     "code": 40,
     "chinese": 40,
@@ -28,11 +28,11 @@ SHAPES = {
     "clustered_escapes": 40,
     "many_messages": 6,
 }
-CHAT = Layout(nests=["content"], media_types=["image_url"], marker_keys=["cache_control"])
+CHAT = Schema(nests=["content"], media_types=["image_url"], marker_keys=["cache_control"])
 
 
 def surveyed(request):
-    return survey(request["messages"], CHAT, False, (",", ":"))
+    return index(request["messages"], CHAT, False, (",", ":"))
 
 
 def by_orjson(request):
@@ -160,7 +160,7 @@ def test_small_request(race, targets):
 
 
 def test_warm_survey(race, targets):
-    request = shapes.founding_case()
+    request = shapes.reference_workload()
     assert len(surveyed(request).media) == 54
     seconds = race(lambda: surveyed(request), rounds=50)
-    targets.note("founding_case: warm survey", seconds["ours"] * 1e3, " ms")
+    targets.note("reference_workload: warm survey", seconds["ours"] * 1e3, " ms")

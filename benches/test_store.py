@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import pytest
 from bytebudget import usage_report
-from bytebudget.cache.usage import record
-from bytebudget.store import Kind, Row, Store
+from bytebudget._observe.usage import record
+from bytebudget._store import Kind, Row, Store
 
 from benches.test_guard import EACH_SIZE, REPLY, SIZES, agent, guard, reloader
-from tests.redis_server import redis_server  # noqa: F401
-from tests.stores import any_store, shared_spec  # noqa: F401
-from tests.test_usage_report import DAY, call, chat
+from tests.support.redis_server import redis_server  # noqa: F401
+from tests.support.stores import any_store, shared_spec  # noqa: F401
+from tests.unit.observe.test_usage_report import DAY, call, chat
 
 SMALL_CALL = {"model": "m", "messages": [{"role": "user", "content": "word " * 40}] * 20}
 shared = pytest.mark.parametrize("any_store", ["sqlite", "redis"], indirect=True)
@@ -29,7 +29,7 @@ def keys(count):
 
 
 def test_a_small_call_s_work_in_memory_against_encoding_the_call(race, targets):
-    store, wanted, trace, entry = Store(), keys(19), Kind.TRACE + os.urandom(32), call(chat(5))
+    store, wanted, trace, entry = Store(), keys(19), Kind.CALL + os.urandom(32), call(chat(5))
     store.put(wanted[0], b"summary")
     wanted.append(trace)
 
@@ -48,7 +48,7 @@ def test_writing_behind_against_waiting(race, targets, request, any_store):  # n
     store, entry = any_store(), call(chat(5))
 
     def work():
-        store.put(Kind.TRACE, b"trace")
+        store.put(Kind.CALL, b"trace")
         record(store, entry)
 
     seconds = race(work, peer=lambda: (work(), store.flush()), calls=20)

@@ -13,7 +13,7 @@ from bytebudget import Guard
 from bytebudget._core import tokens
 
 from benches import shapes
-from tests.wires import CHAT
+from tests.support.wires import CHAT
 
 LITELLM = Path(importlib.util.find_spec("litellm").origin).parent
 

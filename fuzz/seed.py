@@ -4,8 +4,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from tests.pictures import animation, heic, quadrants, save, uri
-from tests.test_refusals import WORDINGS
+from tests.support.pictures import animation, heic, quadrants, save, uri
+from tests.unit.rejections.test_classify import WORDINGS
 
 small = quadrants().resize((40, 24))
 pngs = [save(small.convert(mode), "PNG") for mode in ("1", "L", "P", "RGB", "RGBA", "I;16")]

@@ -1,14 +1,14 @@
 import logging
 
 import pytest
-from bytebudget.cache import monitor
-from bytebudget.store import Store, opening
+from bytebudget._observe import monitor
+from bytebudget._store import Store, opening
 from hypothesis import HealthCheck, settings
 
-from tests.clients import gateway  # noqa: F401
-from tests.redis_server import redis_server  # noqa: F401
-from tests.stores import any_store, shared_spec  # noqa: F401
-from tests.wires import WIRES
+from tests.support.clients import gateway  # noqa: F401
+from tests.support.redis_server import redis_server  # noqa: F401
+from tests.support.stores import any_store, shared_spec  # noqa: F401
+from tests.support.wires import WIRES
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

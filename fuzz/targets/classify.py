@@ -5,9 +5,9 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["bytebudget"]):
-    from bytebudget.limits.echoes import without_echo
-    from bytebudget.limits.media_faults import media_fault
-    from bytebudget.limits.refusals import classify_error, mentions
+    from bytebudget._rejections.classify import classify_error, mentions
+    from bytebudget._rejections.echoes import without_echo
+    from bytebudget._rejections.media_faults import media_fault
 
 STATUSES = (400, 413, 422, 429, 500, None)
 

@@ -8,40 +8,38 @@ from bytebudget.errors import (
     ImageError,
     RequestError,
     SettingsError,
+    StoreError,
 )
 
 if TYPE_CHECKING:
+    from bytebudget._api import Guard, wrap
+    from bytebudget._compaction_request import compaction_request
     from bytebudget._core import measure
-    from bytebudget.cache.usage import UsageReport, usage_report
+    from bytebudget._engine.context import namespace
+    from bytebudget._engine.fitting import Fitted
+    from bytebudget._media.compress import CompressedImage, compress_image, tile_image
+    from bytebudget._observe.usage import UsageReport, usage_report
+    from bytebudget._rejections.classify import Refusal, classify_error
+    from bytebudget._size import estimate
     from bytebudget.events import Event
-    from bytebudget.guard.api import Guard
-    from bytebudget.guard.compaction_request import compaction_request
-    from bytebudget.guard.context import namespace
-    from bytebudget.guard.pipeline import Fitted
-    from bytebudget.images.compress import CompressedImage, compress_image, tile_image
-    from bytebudget.integrations import wrap
-    from bytebudget.limits.refusals import Refusal, classify_error
-    from bytebudget.size import estimate
-    from bytebudget.store import StoreError
 
 # Loaded on first use, so that sizing a request imports next to nothing.
 _LAZY = {
-    "CompressedImage": "images.compress",
+    "CompressedImage": "_media.compress",
     "Event": "events",
-    "Fitted": "guard.pipeline",
-    "Guard": "guard.api",
-    "Refusal": "limits.refusals",
-    "StoreError": "store",
-    "UsageReport": "cache.usage",
-    "classify_error": "limits.refusals",
-    "compaction_request": "guard.compaction_request",
-    "compress_image": "images.compress",
-    "estimate": "size",
+    "Fitted": "_engine.fitting",
+    "Guard": "_api",
+    "Refusal": "_rejections.classify",
+    "UsageReport": "_observe.usage",
+    "classify_error": "_rejections.classify",
+    "compaction_request": "_compaction_request",
+    "compress_image": "_media.compress",
+    "estimate": "_size",
     "measure": "_core",
-    "namespace": "guard.context",
-    "tile_image": "images.compress",
-    "usage_report": "cache.usage",
-    "wrap": "integrations",
+    "namespace": "_engine.context",
+    "tile_image": "_media.compress",
+    "usage_report": "_observe.usage",
+    "wrap": "_api",
 }
 
 __all__ = [

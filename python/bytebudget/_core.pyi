@@ -2,19 +2,22 @@ from collections.abc import Iterator, Sequence
 from typing import Any, final
 
 __all__ = [
+    "Blob",
     "Header",
-    "Layout",
+    "Items",
     "Raster",
-    "Survey",
+    "Schema",
     "chain",
     "digest",
     "estimate",
     "from_base64",
+    "index",
     "measure",
     "payload_start",
     "plain",
     "read_header",
-    "survey",
+    "read_json",
+    "splice",
     "sweep",
     "to_base64",
     "tokens",
@@ -49,8 +52,8 @@ def sweep() -> None:
     """Forget the remembered strings that nothing else holds."""
 
 @final
-class Layout:
-    """What a wire format's keys mean to `survey`."""
+class Schema:
+    """What a wire format's keys mean to `index`."""
 
     def __new__(
         cls,
@@ -62,7 +65,7 @@ class Layout:
         text_types: Sequence[str] = (),
         opaque_keys: Sequence[str] = (),
         literal_keys: Sequence[str] = (),
-    ) -> Layout:
+    ) -> Schema:
         """
         Args:
             nests: Keys under which media can sit. Lists on the way are entered too. Anything
@@ -78,7 +81,7 @@ class Layout:
         """
 
 @final
-class Survey:
+class Items:
     """Facts about each item of a list. Each attribute is built once."""
 
     @property
@@ -86,8 +89,8 @@ class Survey:
         """Exact bytes as JSON, as if the cache markers were absent."""
 
     @property
-    def marker_bytes(self) -> int:
-        """What the cache markers add to the sum of `sizes`."""
+    def marker_bytes(self) -> list[int]:
+        """What the cache markers add to that."""
 
     @property
     def tokens(self) -> list[int]:
@@ -102,13 +105,30 @@ class Survey:
         """Each outermost media part in order: its path from the list, itself, and its size."""
 
     @property
-    def has_surrogate(self) -> bool:
-        """Whether any string holds half of a UTF-16 pair."""
+    def surrogates(self) -> list[bool]:
+        """Whether any string in it holds half of a UTF-16 pair."""
 
-def survey(
-    items: list[Any], layout: Layout, ensure_ascii: bool, separators: tuple[str, str], /
-) -> Survey:
+def index(
+    items: list[Any], schema: Schema, ensure_ascii: bool, separators: tuple[str, str], /
+) -> Items:
     """Size, hash and search plain data in one walk, remembering long strings by identity."""
+
+@final
+class Blob:
+    """A data URI or base64 that stays in the body it came in. It sizes and hashes as its string."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, key: slice, /) -> str: ...
+    def __eq__(self, value: object, /) -> bool: ...
+
+def read_json(body: bytes, /) -> tuple[Any, list[list[tuple[int, int]]]]:
+    """`body` as plain data and blobs; and for each entry of its root, where its items lie.
+
+    Raises RequestError if it is malformed, too deep, or has a key twice in one object.
+    """
+
+def splice(body: bytes, pieces: Sequence[bytes | tuple[int, int]], /) -> bytes:
+    """The pieces joined: each is new bytes, or the start and the end of a run of `body`."""
 
 @final
 class Header:
@@ -138,13 +158,13 @@ class Header:
     def bytes(self) -> int:
         """The size of the file."""
 
-def read_header(data: str | bytes, /) -> Header | None:
+def read_header(data: str | bytes | Blob, /) -> Header | None:
     """The header of a data URI, bare base64 or a file; None if it is no known raster format."""
 
-def payload_start(text: str, /) -> int:
+def payload_start(text: str | Blob, /) -> int:
     """The index after a data URI's comma, or 0 for any other text."""
 
-def from_base64(text: str, /) -> bytes:
+def from_base64(text: str | Blob, /) -> bytes:
     """The bytes in a data URI or in bare base64, of either alphabet. Raises ValueError."""
 
 def to_base64(data: bytes, /) -> str: ...

@@ -24,3 +24,7 @@ class ImageError(ByteBudgetError, ValueError):
 
 class CompactionError(ByteBudgetError):
     """No summary can be asked for, or the request for one got an error response."""
+
+
+class StoreError(ByteBudgetError):
+    """A store cannot be read. Reports get this; a guarded call never does."""

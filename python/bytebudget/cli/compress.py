@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from bytebudget._config.settings import show_size
+from bytebudget._media.compress import Options, compress_image
 from bytebudget.cli.output import AsJson, print_json, with_progress
 from bytebudget.console.display import printable
 from bytebudget.errors import ImageError
-from bytebudget.images.compress import Options, compress_image
-from bytebudget.limits.settings import show_size
 
 
 def compress(

@@ -8,10 +8,10 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from bytebudget._store import open_store
 from bytebudget.cli.output import AsJson, print_json
 from bytebudget.console import needs_extra
 from bytebudget.errors import SettingsError
-from bytebudget.store import open_store
 
 Port = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535), show_default=False)]
 

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from bytebudget.cache.monitor import Change, Outline, compare
+from bytebudget._core import Blob
+from bytebudget._formats import FormatName
+from bytebudget._formats.draft import Json, Path, without
+from bytebudget._observe.monitor import Change, Outline, compare
+from bytebudget._request.index import Index
 from bytebudget.cli.files import RequestFile, read_request, shown
 from bytebudget.cli.output import AsJson, print_json
 from bytebudget.console.display import printable
 from bytebudget.errors import RequestError
-from bytebudget.formats import FormatName
-from bytebudget.formats.draft import Json, Path, without
-from bytebudget.history.model import History
 
 _CONTEXT = 30
 
@@ -52,11 +53,11 @@ def diff(
     if first.format.history_key != second.format.history_key:
         raise RequestError(f"the formats differ: {first.format.name} and {second.format.name}")
     if first.format is not second.format:  # the later request has more to tell its format by
-        first = History.of(first.frame.request, second.format, second.frame.dialect)
+        first = second.with_body(first.body)
 
     change = compare(Outline.of(first), Outline.of(second))
     verdict, headline, kept = str(change.verdict), str(change).capitalize(), _kept(first, change)
-    if first.frame.model != second.frame.model:
+    if first.envelope.model != second.envelope.model:
         verdict, headline, kept = "model", "Diverged at the model", 0
     parting = _parting(_prompt(first, verdict, change), _prompt(second, verdict, change), first)
     lost, uncached = first.total_tokens - kept, max(0, second.total_tokens - kept)
@@ -75,32 +76,32 @@ def diff(
     print(f"The second request can read {kept:,} from the cache and pays in full for {uncached:,}.")
 
 
-def _kept(first: History, change: Change) -> int:
+def _kept(first: Index, change: Change) -> int:
     """The tokens before the change, in the order of the cache: tools, system, messages."""
     if change.verdict == "tools":
         return 0
     if change.verdict == "system":
-        tools = _only(first.frame.request, first.format.tool_keys)
-        return first.with_request({**tools, first.format.history_key: []}).total_tokens
-    return first.frame.tokens + sum(first.tokens[: change.message])
+        tools = _only(first.envelope.fields, first.format.tool_keys)
+        return first.with_body({**tools, first.format.history_key: []}).total_tokens
+    return first.envelope.tokens + sum(first.tokens[: change.message])
 
 
 def _only(request: Json, keys: tuple[str, ...]) -> Json:
     return {key: request[key] for key in keys if key in request}
 
 
-def _prompt(history: History, verdict: str, change: Change) -> Json:
+def _prompt(history: Index, verdict: str, change: Change) -> Json:
     """The part of the request that `verdict` is about. Messages are kept by their index."""
-    format, request = history.format, history.frame.request
+    format, request = history.format, history.envelope.fields
     if verdict in ("model", "tools"):
         return _only(request, format.tool_keys if verdict == "tools" else (format.model_key,))
     system = verdict == "system"
-    wanted = range(history.lead) if system else [change.message]
+    wanted = range(history.system_count) if system else [change.message]
     messages = {index: message for index, message in enumerate(history.messages) if index in wanted}
     return _only(request, format.system_keys if system else ()) | {format.history_key: messages}
 
 
-def _parting(before: Any, after: Any, history: History, path: Path = ()) -> Parting | None:
+def _parting(before: Any, after: Any, history: Index, path: Path = ()) -> Parting | None:
     pairs: list[tuple[Any, tuple[Any, Any]]]
     if isinstance(before, dict) and isinstance(after, dict):
         keys = without(before | after, *history.format.marker_keys)
@@ -108,7 +109,9 @@ def _parting(before: Any, after: Any, history: History, path: Path = ()) -> Part
     elif isinstance(before, list) and isinstance(after, list):
         pairs = list(enumerate(zip_longest(before, after)))
     else:
-        return None if before == after else Parting(path, before, after)
+        if before == after:
+            return None
+        return Parting(path, *(str(v) if isinstance(v, Blob) else v for v in (before, after)))
     inner = (_parting(old, new, history, (*path, key)) for key, (old, new) in pairs)
     return next(filter(None, inner), None)
 

@@ -4,14 +4,14 @@ from collections import Counter
 from dataclasses import dataclass
 
 from bytebudget import _core
+from bytebudget._config.settings import show_size
+from bytebudget._formats.draft import Path
+from bytebudget._request.codec import as_text
+from bytebudget._request.index import Index
 from bytebudget.cli.files import NO_LIMITS, Limits, RequestFile, read_request, shown
 from bytebudget.cli.fit import against, outcome, steps
 from bytebudget.cli.output import AsJson, print_json, print_table
 from bytebudget.console.display import plural, printable
-from bytebudget.formats.draft import Path
-from bytebudget.history.cuts import as_text
-from bytebudget.history.model import History
-from bytebudget.limits.settings import show_size
 
 _LARGEST = 8
 _LARGE_BLOCK = 1000
@@ -47,7 +47,7 @@ def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = 
     """
     guard = limits.guard()
     history = read_request(file, limits.format)
-    fitted = guard.fit(history.frame.request)
+    fitted = guard.fit(history.envelope.fields)
     enabled = limits.resolve(history).settings.enabled
     shares, largest, repeats = _shares(history), _largest(history), _repeats(history)
     if json:
@@ -59,7 +59,7 @@ def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = 
 
     print(f"{against(history.bytes, fitted.limit)}, about {history.total_tokens:,} tokens")
     counts = f"{plural(len(history.messages), 'message')}, {plural(len(history.images), 'image')}"
-    print(printable(", ".join(filter(None, (history.format.name, history.frame.model, counts)))))
+    print(printable(", ".join(filter(None, (history.format.name, history.envelope.model, counts)))))
     rows = [(name, show_size(size), f"{size / history.bytes:.1%}") for name, size in shares.items()]
     print_table("Where the bytes are", rows, "<>>")
     print_table("Largest items", [(show_size(i.bytes), i.what, i.path) for i in largest], "><<")
@@ -69,14 +69,14 @@ def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = 
         ">><",
     )
     actions = steps(fitted, enabled)
-    if fitted.request is history.frame.request:
+    if fitted.request is history.envelope.fields:
         actions.append("Nothing: it goes as it is.")
     else:
         actions.append(f"It goes out at {against(fitted.bytes, fitted.limit)}.")
     print_table("What fit would do", zip(actions), "<")
 
 
-def _shares(history: History) -> dict[str, int]:
+def _shares(history: Index) -> dict[str, int]:
     shares = Counter[str]()
     for media in history.media:
         if media.removable:
@@ -89,22 +89,22 @@ def _shares(history: History) -> dict[str, int]:
     return dict((+shares).most_common())
 
 
-def _outside(history: History) -> list[tuple[str, str, int]]:
+def _outside(history: Index) -> list[tuple[str, str, int]]:
     """The key, name and size of each part of the prompt that is no message."""
-    format, request = history.format, history.frame.request
+    format, request = history.format, history.envelope.fields
     parts = (("system prompt", format.system_keys), ("tool definitions", format.tool_keys))
     present = ((key, name) for name, keys in parts for key in keys if key in request)
-    return [(key, name, history.measure(request[key])) for key, name in present]
+    return [(key, name, history.envelope.dialect.measure(request[key])) for key, name in present]
 
 
-def _text_sizes(history: History) -> list[int]:
+def _text_sizes(history: Index) -> list[int]:
     sizes = list(history.sizes)
     for media in history.media:
         sizes[media.path[0]] -= media.size if media.removable else 0
     return sizes
 
 
-def _largest(history: History) -> list[Item]:
+def _largest(history: Index) -> list[Item]:
     format, sizes = history.format, _text_sizes(history)
     found: list[tuple[int, Path, str]] = [
         *((size, (key,), name) for key, name, size in _outside(history)),
@@ -114,14 +114,14 @@ def _largest(history: History) -> list[Item]:
         ),
     ]
     for media in (media for media in history.media if media.removable):
-        header = history.header(media)
+        header = media.header
         what = f"{header.media_type} {header.width}x{header.height}" if header else media.kind
         found.append((media.size, (format.history_key, *media.path), what))
     found.sort(key=lambda item: -item[0])
     return [Item(shown(path), what, size) for size, path, what in found[:_LARGEST]]
 
 
-def _repeats(history: History) -> list[Repeat]:
+def _repeats(history: Index) -> list[Repeat]:
     """Lines that the same tool results all have, where they add up to a large block."""
     results: dict[Path, list[str]] = {
         (history.format.history_key, index, *path): as_text(result)

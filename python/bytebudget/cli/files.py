@@ -1,22 +1,23 @@
 """Reading a saved request, and the options that the commands share."""
 
 import json
-import math
 import sys
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from bytebudget._api import Guard
+from bytebudget._config.file import Config, Resolved
+from bytebudget._formats import FormatName, format_named, format_of
+from bytebudget._formats.draft import Path
+from bytebudget._media.pdf import page_count
+from bytebudget._request.index import Index
+from bytebudget._request.kinds import RawRequest
 from bytebudget.cli.output import report
 from bytebudget.errors import RequestError
-from bytebudget.formats import FormatName, format_named, format_of
-from bytebudget.formats.draft import Path
-from bytebudget.guard.api import Guard
-from bytebudget.history.model import History
-from bytebudget.limits.config import Config, Resolved
 
-MOST_BYTES = 2**31
+MAX_BYTES = 2**31
 
 RequestFile = Annotated[str, Parameter(help="A request body as JSON, or - for standard input.")]
 
@@ -42,32 +43,35 @@ class Limits:
     def guard(self, **more: Any) -> Guard:
         return Guard(**asdict(self), **more)
 
-    def resolve(self, history: History) -> Resolved:
+    def resolve(self, history: Index) -> Resolved:
         keywords = {"limit": self.limit, "max_images": self.max_images, "window": self.window}
         config = Config(keywords, self.config, self.provider)
-        return config.resolve("", history.frame.model, history.format.name, report)
+        return config.resolve("", history.envelope.model, history.format.name, report)
 
 
 NO_LIMITS = Limits()
 
 
-def read_request(file: str, format: FormatName | None = None) -> History:
+def read_request(file: str, format: FormatName | None = None) -> Index:
     """Raises RequestError, with the file's name and the cause."""
     name = "standard input" if file == "-" else file
     try:
         with open(sys.stdin.fileno() if file == "-" else file, "rb", closefd=file != "-") as source:
-            data = source.read(MOST_BYTES + 1)
-        if len(data) > MOST_BYTES:
+            data = source.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
             raise RequestError("larger than 2 GiB")
         if not data or data.isspace():
             raise RequestError("it is empty")
-        request = json.loads(data, parse_float=_finite, parse_constant=_finite)
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            data = data.decode(encoding).encode()
+        raw = RawRequest(data)
+        request = raw.body
         if isinstance(request, list):
             raise RequestError('it holds a list; a request is an object, as in {"messages": [...]}')
         wire = format_named(format) if format else format_of(request)
         if not isinstance(request, dict) or wire.history_key not in request:
             raise RequestError(f'not in the {wire.name} format: it has no "{wire.history_key}"')
-        history = History.of(request, wire, wire.dialect)
+        history = raw.index(wire, wire.dialect, "", page_count)
         for message in history.messages:  # a malformed one shows here
             wire.text(message), list(wire.calls(message)), list(wire.answers(message))
             list(map(wire.marker, wire.parts(message)))
@@ -76,22 +80,11 @@ def read_request(file: str, format: FormatName | None = None) -> History:
         raise RequestError(f"{name}: {error.strerror}") from None
     except RequestError as error:
         raise RequestError(f"{name}: {error}") from None
-    except RecursionError:
-        raise RequestError(f"{name}: nested too deeply") from None
     except UnicodeError:
         raise RequestError(f"{name}: not UTF-8; save it as that") from None
-    except ValueError as error:
-        raise RequestError(f"{name}: not valid JSON: {error}") from None
     except (TypeError, AttributeError, LookupError):
         raise RequestError(f"{name}: its messages do not have the shape of its format") from None
     return history
-
-
-def _finite(text: str) -> float:
-    """Python reads NaN and Infinity, and 1e999 as the latter, and would write them out."""
-    if not math.isfinite(number := float(text)):
-        raise RequestError(f"the number {text[:40]} is not finite as a float, so cannot be sent")
-    return number
 
 
 def shown(path: Path) -> str:

@@ -5,10 +5,10 @@ from json import dumps
 
 import msgspec
 
+from bytebudget._config.settings import show_size
+from bytebudget._engine.fitting import Fitted
 from bytebudget.cli.files import NO_LIMITS, Limits, RequestFile, read_request
 from bytebudget.cli.output import AsJson, report
-from bytebudget.guard.pipeline import Fitted
-from bytebudget.limits.settings import show_size
 
 
 def fit(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = False) -> None:
@@ -20,10 +20,10 @@ def fit(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = Fals
     """
     guard = limits.guard()
     history = read_request(file, limits.format)
-    fitted = guard.fit(history.frame.request)
+    fitted = guard.fit(history.envelope.fields)
     enabled = limits.resolve(history).settings.enabled
-    ensure_ascii, separators = history.frame.dialect
-    text = dumps(fitted.request, ensure_ascii=ensure_ascii, separators=separators)
+    ensure_ascii, separators = history.envelope.dialect
+    text = dumps(fitted.request, ensure_ascii=ensure_ascii, separators=separators, default=str)
     sys.stdout.buffer.write(text.encode(errors="backslashreplace"))  # as JSON spells a surrogate
     print(end="\n" if sys.stdout.isatty() else "", flush=True)  # a file is the size reported
     if json:

@@ -3,8 +3,8 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Annotated, TypeVar
-from unicodedata import east_asian_width
 
 import msgspec
 from cyclopts import Parameter
@@ -12,6 +12,8 @@ from cyclopts import Parameter
 from bytebudget.console.display import printable
 
 T = TypeVar("T")
+
+_NEVER_WRAPPED = 10_000
 
 AsJson = Annotated[
     bool,
@@ -33,21 +35,22 @@ def print_table(
         align: < or > for each column.
         heads: Each column's name, whose last word goes on a line of its own.
     """
-    cells = [[printable(cell) for cell in row] for row in rows]
-    if not cells:
-        return
-    above, below = ([head.rpartition(" ")[part] for head in heads] for part in (0, 2))
-    cells = [line for line in (above, below) if any(line)] + cells
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    print(f"\n{title}")
-    for row in cells:
-        columns = zip(row, align, widths, strict=True)
-        padded = (f"{c:{side}{width - _width(c) + len(c)}}" for c, side, width in columns)
-        print("  " + "  ".join(padded).rstrip())
+    from rich.console import Console
+    from rich.padding import Padding
+    from rich.table import Table
+    from rich.text import Text
 
-
-def _width(text: str) -> int:
-    return sum(2 if east_asian_width(c) in "WF" else 1 for c in text)
+    table = Table(box=None, show_header=bool(heads), header_style="", pad_edge=False)
+    for side, head in zip_longest(align, heads, fillvalue=""):
+        name = "\n".join(head.rsplit(" ", 1))
+        table.add_column(name, justify="left" if side == "<" else "right", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    if table.rows:
+        console = Console(width=_NEVER_WRAPPED, color_system=None)
+        with console.capture() as captured:
+            console.print(Padding.indent(table, 2))
+        print(f"\n{title}", *map(str.rstrip, captured.get().splitlines()), sep="\n")
 
 
 def report(line: str) -> None:

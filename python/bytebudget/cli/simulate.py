@@ -6,15 +6,15 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from bytebudget._config.settings import show_size
+from bytebudget._simulate.replay import BASELINES, STRATEGIES, Replay, Run
 from bytebudget.cli.chart import as_svg, sparkline
 from bytebudget.cli.files import NO_LIMITS, Limits, RequestFile, read_request
 from bytebudget.cli.output import AsJson, print_json, print_table, with_progress
-from bytebudget.cli.replay import BASELINES, STRATEGIES, Replay, Run
 from bytebudget.console.display import dollars, plural, printable, rounded_size
 from bytebudget.errors import RequestError, SettingsError
-from bytebudget.limits.settings import show_size
 
-MOST_CALLS = 1000
+MAX_CALLS = 1000
 """Each call holds all the calls before it, so the work grows with the square of their number."""
 
 _COLUMNS = (
@@ -22,7 +22,7 @@ _COLUMNS = (
     *("Cached tokens", "Uncached tokens", "Cost", "Images visible"),
 )
 
-Calls = Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=MOST_CALLS))]
+Calls = Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=MAX_CALLS))]
 Words = Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=100_000))]
 
 
@@ -53,7 +53,7 @@ def simulate(
         raise SettingsError(f"--chart {chart}: the name must end in .svg", "chart")
     history = read_request(file, limits.format)
     if model:
-        history = history.with_request({**history.request, history.format.model_key: model})
+        history = history.with_body({**history.body, history.format.model_key: model})
     settings, provider = limits.resolve(history)
     if not (limit := settings.limit):
         raise SettingsError("no limit is known: give one, as in --limit 16MiB", "limit")
@@ -61,16 +61,16 @@ def simulate(
     replay.ends = replay.ends[:calls]
     if not replay.ends:
         raise RequestError(f"{file}: it has no call to replay")
-    if len(replay.ends) > MOST_CALLS:
+    if len(replay.ends) > MAX_CALLS:
         raise RequestError(
-            f"{file}: {len(replay.ends):,} calls are too many; add --calls {MOST_CALLS}"
+            f"{file}: {len(replay.ends):,} calls are too many; add --calls {MAX_CALLS}"
         )
 
     runs = [replay.run(policy) for policy in with_progress(BASELINES + STRATEGIES, "Replaying")]
     title, assumptions = _title(replay, limit), _assumptions(replay, runs)
     if json:
         policies = [{"policy": run.policy, **run.figures, "sends": run.sends} for run in runs]
-        whole = {"model": history.frame.model, "calls": len(replay.ends), "limit": limit}
+        whole = {"model": history.envelope.model, "calls": len(replay.ends), "limit": limit}
         print_json(whole | {"policies": policies, "assumptions": assumptions})
     else:
         print(printable(title))
@@ -92,7 +92,7 @@ def simulate(
 def _title(replay: Replay, limit: int) -> str:
     history = replay.history
     images = sum(image.path[0] < replay.ends[-1] for image in history.images)
-    model = f" to {history.frame.model[:40]}" if history.frame.model else ""
+    model = f" to {history.envelope.model[:40]}" if history.envelope.model else ""
     calls = plural(len(replay.ends), "call")
     return f"{calls}{model} with {plural(images, 'image')}, under a limit of {rounded_size(limit)}"
 

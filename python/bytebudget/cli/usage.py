@@ -2,10 +2,10 @@
 
 from datetime import datetime
 
-from bytebudget.cache.usage import CallUsage, ModelUsage, usage_report
+from bytebudget._config.settings import show_size
+from bytebudget._observe.usage import CallUsage, ModelUsage, usage_report
 from bytebudget.cli.output import AsJson, print_json, print_table
 from bytebudget.console.display import count, dollars, plural, share
-from bytebudget.limits.settings import show_size
 
 _MODEL_COLUMNS = (
     *("Model", "Calls", "Cache data", "Hit rate"),

@@ -13,16 +13,16 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
+from bytebudget._config.file import DEFAULT_FILE
+from bytebudget._store import StoreError, open_store
 from bytebudget.console import Authorize, limits, traffic
 from bytebudget.console.gate import Gate
 from bytebudget.console.page import Visit, go
 from bytebudget.errors import SettingsError
-from bytebudget.limits.config import DEFAULT_FILE
-from bytebudget.store import StoreError, open_store
 
 Handler = Callable[[Visit], Response]
 
-_MOST_FORM_BYTES = 2**16
+_MAX_FORM_BYTES = 2**16
 _FOLDER = Path(__file__).parent
 
 # Each has one level, which relative links rely on.
@@ -75,6 +75,6 @@ def build(
 async def _form(request: Request) -> dict[str, str]:
     body = b""
     async for chunk in request.stream():
-        if len(body := body + chunk) > _MOST_FORM_BYTES:
+        if len(body := body + chunk) > _MAX_FORM_BYTES:
             raise HTTPException(413, "A form holds at most 64 KiB.")
     return dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))

@@ -3,7 +3,7 @@
 from decimal import Decimal
 from math import floor, log10
 
-from bytebudget.limits.settings import parse_size
+from bytebudget._config.settings import parse_size
 
 UNITS = {unit: parse_size(f"1{unit}") for unit in ("GB", "GiB", "MB", "MiB", "KB", "KiB", "B")}
 

@@ -7,9 +7,9 @@ from decimal import Decimal
 from typing import Any, Literal
 from unicodedata import normalize
 
+from bytebudget._config.settings import check_settings
 from bytebudget.console.display import UNITS, spell_size
 from bytebudget.errors import SettingsError
-from bytebudget.limits.settings import check_settings
 
 _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
 _PERCENT = re.compile(r"(\d{1,3}(?:\.\d{1,40})?) ?%?")

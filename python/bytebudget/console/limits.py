@@ -7,24 +7,24 @@ from typing import Any
 
 from starlette.responses import Response
 
-from bytebudget.cache.usage import CallUsage, usage_report
-from bytebudget.console import lessons
+from bytebudget._config.file import host_of, hostname, row_name
+from bytebudget._config.presets import preset_settings, presets
+from bytebudget._observe.usage import CallUsage, usage_report
+from bytebudget._store import StoreError
+from bytebudget._store.backend import RECENT_ROWS
+from bytebudget.console import learned
 from bytebudget.console.editing import Changes
 from bytebudget.console.fields import CAPS, TRIGGERS, as_form, changed_by
 from bytebudget.console.page import Visit, go
 from bytebudget.console.rows import DEFAULTS, Row, rows_of, unlisted
 from bytebudget.console.saving import Conflict, Snapshot, read, save
 from bytebudget.errors import SettingsError
-from bytebudget.limits.config import host_of, hostname, row_name
-from bytebudget.limits.presets import preset_settings, presets
-from bytebudget.store import StoreError
-from bytebudget.store.backend import RECENT_ROWS
 
 Problem = tuple[str, object]
 """The name of a phrase, and the details."""
 
-_MOST_LESSONS = 200
-_MOST_NAME_CHARS = 256
+_MAX_LESSONS = 200
+_MAX_NAME_CHARS = 256
 _HOST = re.compile(r"[\w.*?:\[\]-]{1,256}")
 _PROVIDER = re.compile(r"[^/]+")
 
@@ -39,7 +39,7 @@ def overview(
     shown: dict[str, Any] = {"snapshot": None, "learned": [], "unread": None}
     calls: tuple[CallUsage, ...] = ()
     try:
-        shown["learned"] = lessons.learned_limits(visit.store)
+        shown["learned"] = learned.learned_limits(visit.store)
         calls = usage_report(visit.store, calls=RECENT_ROWS).calls
     except StoreError as error:
         shown["unread"] = error
@@ -67,7 +67,7 @@ def overview(
         errors=errors or {},
         path=str(visit.config),
         exists=visit.config.exists(),
-        most_lessons=_MOST_LESSONS,
+        most_lessons=_MAX_LESSONS,
         triggers=TRIGGERS,
         defaults=DEFAULTS,
         **shown,
@@ -194,13 +194,13 @@ def _new_path(
 
 
 def _is_name(text: str) -> bool:
-    return text.isprintable() and len(text) <= _MOST_NAME_CHARS
+    return text.isprintable() and len(text) <= _MAX_NAME_CHARS
 
 
 @_on_file
 def keep(visit: Visit, snapshot: Snapshot) -> Response:
     """Make a learned limit a setting of its host and model."""
-    lines = lessons.learned_limits(visit.store)
+    lines = learned.learned_limits(visit.store)
     line = next((line for line in lines if line.id == visit.given.get("id") and line.host), None)
     if line is None:
         raise Conflict
@@ -213,7 +213,7 @@ def keep(visit: Visit, snapshot: Snapshot) -> Response:
 
 def forget(visit: Visit) -> Response:
     try:
-        lessons.forget(visit.store, visit.given.get("id", ""))
+        learned.forget(visit.store, visit.given.get("id", ""))
     except StoreError as error:
         return overview(visit, 503, ("problem.store", error))
     return go("limits", done="forgotten")

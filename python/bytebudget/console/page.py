@@ -13,10 +13,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from bytebudget._config.settings import SIZES
+from bytebudget._store import Store
 from bytebudget.console import display
 from bytebudget.console.fields import FIELDS
-from bytebudget.limits.settings import SIZES
-from bytebudget.store import Store
 
 _CHOICES = {"lang": ("en", "zh"), "theme": ("auto", "light", "dark")}
 _YEAR = 365 * 24 * 3600

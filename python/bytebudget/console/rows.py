@@ -7,10 +7,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from bytebudget.cache.usage import CallUsage
-from bytebudget.console.editing import Changes
-from bytebudget.console.saving import Snapshot
-from bytebudget.limits.config import (
+from bytebudget._config.file import (
     SettingsFile,
     from_presets,
     host_of,
@@ -18,12 +15,15 @@ from bytebudget.limits.config import (
     is_host_like,
     row_name,
 )
-from bytebudget.limits.presets import preset_for, presets
-from bytebudget.limits.settings import Settings
+from bytebudget._config.presets import preset_for, presets
+from bytebudget._config.settings import Settings
+from bytebudget._observe.usage import CallUsage
+from bytebudget.console.editing import Changes
+from bytebudget.console.saving import Snapshot
 
 DEFAULTS = asdict(Settings())
 
-_MOST_OFFERS = 24
+_MAX_OFFERS = 24
 
 
 @dataclass(frozen=True)
@@ -104,4 +104,4 @@ def unlisted(file: SettingsFile, calls: Iterable[CallUsage]) -> dict[str, int]:
         if name and name.isprintable() and not set(name) & set("*?"):
             covering = {provider, row_name(name), *file.rows_for(host_of(host))}
             names[name] += 0 if covering & file.rows.keys() else count
-    return dict((+names).most_common(_MOST_OFFERS))
+    return dict((+names).most_common(_MAX_OFFERS))

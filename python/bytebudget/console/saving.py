@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
+from bytebudget._config.file import SettingsFile, parse_file
 from bytebudget.console.editing import Changes, edited
 from bytebudget.errors import ByteBudgetError, SettingsError
-from bytebudget.limits.config import SettingsFile, parse_file
 
-MOST_BYTES = 2**18
+MAX_BYTES = 2**18
 
 _BOM = "\ufeff"
 _saving = threading.Lock()
@@ -42,8 +42,8 @@ def read(path: Path) -> Snapshot:
     """A file that is not there reads as empty."""
     try:
         with path.open("rb") as source:
-            data = source.read(MOST_BYTES + 1)
-        if len(data) > MOST_BYTES:
+            data = source.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
             raise SettingsError("larger than 256 KiB, which is the most that the console edits")
         text = data.decode()
     except FileNotFoundError:
@@ -63,7 +63,7 @@ def save(path: Path, base: Snapshot, changes: Changes) -> None:
     if text == base.text:
         return
     data = (base.bom + text).encode()
-    if len(data) > MOST_BYTES:
+    if len(data) > MAX_BYTES:
         raise SettingsError("the file would pass 256 KiB, which is the most that the console edits")
     target = Path(os.path.realpath(path))  # a link stays a link
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")

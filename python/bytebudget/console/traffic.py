@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
-from bytebudget.cache.usage import CallUsage, ModelUsage, usage_report
+from bytebudget._observe.usage import CallUsage, ModelUsage, usage_report
+from bytebudget._store.backend import RECENT_ROWS
 from bytebudget.console.display import size_ticks, unit_for
 from bytebudget.console.page import Visit
 from bytebudget.events import Event
-from bytebudget.store.backend import RECENT_ROWS
 
 _PAGE = 100
 _NEAR = 0.8

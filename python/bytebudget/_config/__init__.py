@@ -1,0 +1,1 @@
+"""Settings: their names, the settings file and the presets."""

@@ -1,0 +1,137 @@
+"""The life of one call: index, load, plan, render, send, and then either recover or record."""
+
+import time
+from functools import partial
+
+from bytebudget._config.settings import Settings
+from bytebudget._engine import records, summaries
+from bytebudget._engine.context import Context
+from bytebudget._engine.effects import Discard, Flow, OnComplete, Save, Send, Unblock
+from bytebudget._observe.observer import Observer
+from bytebudget._plan import events, planner, recording, recovery
+from bytebudget._plan.call import Call
+from bytebudget._plan.outcomes import Accepted, Failure, Outcome, Response
+from bytebudget._plan.planner import STRATEGIES, Plan
+from bytebudget._plan.recovery import MAX_SENDS, Recovery
+from bytebudget._plan.state import CallState
+from bytebudget._plan.summary.policy import is_due_now
+from bytebudget._request.endpoint import Endpoint
+from bytebudget._request.index import Index
+from bytebudget._request.kinds import Request
+
+
+def send(context: Context, endpoint: Endpoint, given: object, observer: Observer) -> Flow[Outcome]:
+    """Whatever the guard cannot read, or fails on, goes out as the caller gave it."""
+    state = None
+    try:
+        call = context.index(endpoint, given, observer)
+        if call.settings.enabled:
+            state = yield from records.load(call, observer, to_send=True)
+    except Exception as error:
+        observer.warn_once(events.unreadable(error))
+    if state is None:
+        outcome: Outcome = yield Send(given.given if isinstance(given, Request) else given)
+        return outcome
+    observer.start_span(call)
+    try:
+        outcome = yield from _exchange(context, call, state, observer)
+    except BaseException as error:
+        observer.fail_span(error)
+        raise
+    if not isinstance(outcome, Accepted):
+        observer.fail_span(outcome.error or outcome.status)
+    return outcome
+
+
+def _exchange(context: Context, call: Call, state: CallState, observer: Observer) -> Flow[Outcome]:
+    """Plan and send, and go round again for as long as rejections teach something."""
+    prepare = partial(_prepare, context, call, observer, state.settings)
+    plan = yield from prepare(state)
+    for sends_left in reversed(range(MAX_SENDS)):
+        yield from records.announce(call, plan, observer)
+        state, sent = plan.state, plan.sent
+        body = call.request.render(sent, sent is not call.index, state.settings.budget)
+        outcome: Outcome = yield Send(body, hold=state.is_at_risk(sent))
+        if isinstance(outcome, Accepted):
+            observer.accepted(call, plan, body)
+            if outcome.listen:  # the next call may come before this stream is closed
+                record = recording.accepted(call, state, sent, None)
+                yield Save(recording.call_records(call, record))
+            yield OnComplete(outcome, partial(_record, context, call, plan, observer))
+            return outcome
+
+        yield Unblock()
+        learned = yield from _recover(call, state, sent, outcome, sends_left, observer)
+        if not (sends_left and learned.needs) or call.endpoint.fits_only:
+            break
+        # If the caller gives up during a summary, its retry should not start afresh.
+        yield Save(recording.call_records(call, recording.failed(call, learned.state)))
+        plan = yield from prepare(learned.state)
+        if learned.needs == "fewer tokens" and not learned.is_met(sent, plan.sent):
+            plan = yield from prepare(recovery.distrusting(call, plan.state, sent))
+        learned = learned._replace(state=plan.state)
+        if not recovery.is_worth_sending(learned, sent, plan.sent):
+            break
+        yield Discard(outcome)
+
+    assert not isinstance(outcome, Accepted)
+    state = recovery.giving_up(call, learned)
+    yield from records.finish(call, state, recording.failed(call, state), observer)
+    if not (better := recovery.better_error(learned)):
+        return outcome
+    yield Discard(outcome)
+    if isinstance(better, Exception):
+        raise better
+    return better
+
+
+def _prepare(
+    context: Context, call: Call, observer: Observer, sent_under: Settings, state: CallState
+) -> Flow[Plan]:
+    """The plan for the next send, after a summary if one is due."""
+    try:
+        if planner.is_far_from_limits(call, state):
+            return planner.untouched(call, state)
+        plan = yield from planner.plan(call, state)
+        if is_due_now(call, plan):
+            plan = yield from summaries.compact_if_due(context, call, plan, sent_under, observer)
+        return plan
+    except Exception as error:
+        observer.warn_once(events.unreadable(error))
+        return planner.untouched(call, state)
+
+
+def _recover(
+    call: Call, state: CallState, sent: Index, failure: Failure, sends_left: int, observer: Observer
+) -> Flow[Recovery]:
+    try:
+        learned = yield from recovery.recover(call, state, sent, failure, sends_left, time.time())
+    except Exception as defect:
+        observer.log_defect(defect)
+        return Recovery(state)
+    if learned.needs:
+        observer.emit(events.rejected(state, learned, sent, failure))
+    return learned
+
+
+def _record(
+    context: Context, call: Call, plan: Plan, observer: Observer, response: Response
+) -> Flow[None]:
+    """Runs when the reply is complete. For a stream, that is after `send` has returned."""
+    state, sent = plan.state, plan.sent
+    try:
+        format, usage = observer.complete(call, plan, response)
+        if failure := response.rejection():  # too late to retry, so the next call is smaller
+            learned = yield from _recover(call, state, sent, failure, MAX_SENDS - 1, observer)
+            state = recovery.giving_up(call, learned)
+            record = recording.failed(call, state, is_late=True)
+            yield from records.finish(call, state, record, observer)
+        elif not call.endpoint.fits_only:
+            tokens = recording.input_tokens(state, sent, format, usage)
+            record = recording.accepted(call, state, sent, tokens)
+            yield from records.finish(call, state, record, observer, sent)
+            if STRATEGIES[state.settings.strategy].in_background:
+                yield from summaries.roll_if_due(context, call, plan, response.reply(), observer)
+        observer.end_span(call, plan, format, usage)
+    except Exception as defect:
+        observer.log_defect(defect)

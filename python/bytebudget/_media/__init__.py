@@ -1,0 +1,1 @@
+"""Images and PDFs: reading, compressing, repairing and downloading."""

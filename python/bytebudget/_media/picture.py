@@ -1,0 +1,81 @@
+"""Decoded pixels, and the ways to write them."""
+
+from dataclasses import dataclass
+from io import BytesIO
+
+from PIL import Image, ImageStat
+
+from bytebudget._core import Raster
+from bytebudget._media.recipe import Size
+
+_MODES = {1: "L", 3: "RGBX", 4: "RGBA"}
+_BAND_PIXELS = 2**16
+_FAIR_SAMPLE = 16
+"""With fewer rows than this, a sample says too little about the size of the whole."""
+_SAMPLE_ERROR = 1.4
+"""How far a sample can overstate a PNG's size, having fewer repeats to find."""
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """8-bit pixels with no metadata."""
+
+    raster: Raster
+
+    @classmethod
+    def of(cls, image: Image.Image, size: Size | None = None) -> "Picture":
+        """From an image in mode L, RGB, RGBX or RGBA, scaled down to `size`."""
+        width, height = image.size
+        mode, step = image.mode.removesuffix("X"), max(1, _BAND_PIXELS // width)
+        boxes = ((0, top, width, min(top + step, height)) for top in range(0, height, step))
+        rows = (image.crop(box).tobytes("raw", mode) for box in boxes)
+        return cls(Raster.from_rows(rows, len(mode), image.size, size or image.size))
+
+    @property
+    def size(self) -> Size:
+        return self.raster.size
+
+    @property
+    def mode(self) -> str:
+        """RGBA only if some pixel is transparent."""
+        return _MODES[self.raster.channels]
+
+    def image(self) -> Image.Image:
+        return Image.frombuffer(self.mode, self.size, self.raster.padded(), "raw", self.mode, 0, 1)
+
+    def scaled(self, size: Size) -> "Picture":
+        return self if size == self.size else self.band(0, self.size[1], size)
+
+    def band(self, top: int, bottom: int, size: Size) -> "Picture":
+        """Some of the rows, scaled down to `size`."""
+        return Picture(self.raster.scaled(size, top, bottom))
+
+    def flattened(self) -> "Picture":
+        """Without transparency: on white, or on black where white would hide what is drawn."""
+        image = self.image()
+        alpha = image.getchannel("A")
+        ink = ImageStat.Stat(image.convert("L"), alpha)
+        light = ink.count[0] > 0 and ink.mean[0] > 224
+        flat = Image.new("RGB", self.size, "black" if light else "white")
+        flat.paste(image, mask=alpha)
+        return Picture.of(flat)
+
+    def png(self, limit: int, error: float = _SAMPLE_ERROR) -> bytes | None:
+        """The picture as a PNG, if that takes at most `limit` bytes.
+
+        A sample of rows chooses the filter, and spares a photograph an encode that cannot fit.
+        """
+        sample = self.raster.sample()
+        weight, filtered = min((len(sample.png(filtered)), filtered) for filtered in (False, True))
+        rows = sample.size[1]
+        if rows >= _FAIR_SAMPLE and weight * self.size[1] / rows > limit * error:
+            return None
+        file = self.raster.png(filtered)
+        return file if len(file) <= limit else None
+
+    def encode(self, format: str, quality: int) -> bytes:
+        buffer, image = BytesIO(), self.image()
+        if image.mode == "RGBX" and format != "jpeg":
+            image = image.convert("RGB")
+        image.save(buffer, format.upper(), quality=quality)
+        return buffer.getvalue()

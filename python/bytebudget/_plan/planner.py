@@ -1,0 +1,144 @@
+"""From the caller's request to the edits that make it sendable. Equal inputs give equal plans."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from bytebudget._plan import cache_markers, checkpoints, cuts, repairs, rolling, triggers
+from bytebudget._plan.call import Call
+from bytebudget._plan.media import MediaPlan, plan_media, unwanted_in
+from bytebudget._plan.needs import Planning
+from bytebudget._plan.passes import Inputs, Pass, Rewrite
+from bytebudget._plan.state import CallState
+from bytebudget._plan.triggers import Cause
+from bytebudget._records.calls import NO_OVERRIDES
+from bytebudget._request.index import Index
+
+
+class Applied(NamedTuple):
+    rewrite: Rewrite
+    bytes_before: int
+    bytes_after: int
+
+
+class Plan(Struct, frozen=True):
+    state: CallState
+    view: Index
+    """The history after its checkpoint and cuts, with all of its media."""
+    sent: Index
+    rewrites: tuple[Applied, ...] = ()
+    media: MediaPlan | None = None
+    cause: Cause | None = None
+    """Why a summary is due, if one is."""
+
+    @property
+    def tail_chars(self) -> int:
+        return sum(applied.rewrite.tail_chars for applied in self.rewrites)
+
+
+class Strategy(NamedTuple):
+    passes: tuple[Pass, ...]
+    """For text. Under every strategy, those for media, thinking and markers follow."""
+    trigger: Callable[[Plan], Cause | None]
+    in_background: bool = False
+    """Whether a summary is made after the reply, and not before the call."""
+
+
+STRATEGIES = {
+    "offload": Strategy(
+        (checkpoints.apply, checkpoints.place_instructions, cuts.clear_replies, cuts.cut_pastes),
+        lambda plan: None,
+    ),
+    "compact": Strategy(
+        (
+            checkpoints.apply,
+            checkpoints.place_instructions,
+            cuts.clear_replies,
+            cuts.cut_pastes,
+            cuts.cut_results,
+        ),
+        lambda plan: triggers.by_size(plan.state, plan.view, plan.sent, plan.media),
+    ),
+    "rolling": Strategy(
+        (
+            checkpoints.apply,
+            rolling.bound_tail,
+            checkpoints.place_instructions,
+            cuts.clear_replies,
+            cuts.cut_pastes,
+        ),
+        lambda plan: triggers.by_tail(plan.tail_chars, plan.state.settings),
+        in_background=True,
+    ),
+}
+
+
+def untouched(call: Call, state: CallState) -> Plan:
+    return Plan(
+        replace(state, checkpoint=None) if state.checkpoint else state, call.index, call.index
+    )
+
+
+def is_far_from_limits(call: Call, state: CallState) -> bool:
+    """Whether no pass and no trigger could have anything to do, as for most small requests."""
+    index, settings = call.index, state.settings
+    if index.media or state.checkpoint or state.overrides is not NO_OVERRIDES:
+        return False
+    if settings.strategy == "rolling" or settings.breakpoints or index.has_surrogate:
+        return False
+    if settings.window and state.tokens(index) >= settings.trigger_ratio * settings.window:
+        return False
+    return 2 * index.bytes < min(settings.budget, settings.trigger_bytes or settings.budget)
+
+
+def plan(call: Call, state: CallState) -> Planning[Plan]:
+    """A checkpoint that was made for another request serves only one that is past its trigger."""
+    planned = yield from plan_edits(call.index, Inputs(call, state))
+    if not (cause := STRATEGIES[state.settings.strategy].trigger(planned)):
+        return planned
+    own, latest = state.checkpoint, next(iter(state.checkpoints), None)
+    if latest and latest.cut > (own.cut if own else 0):
+        made_at = call.length if state.last else min(call.length, latest.made_at)
+        return (yield from plan(call, replace(state, checkpoint=replace(latest, made_at=made_at))))
+    return replace(planned, cause=cause)
+
+
+def plan_edits(history: Index, inputs: Inputs) -> Planning[Plan]:
+    """It is edited for the window only if that is passed: an edit can go by estimates alone."""
+    state, planned = inputs.state, (yield from _run_passes(history, inputs))
+    if not state.settings.window:
+        return planned
+    window = max(1, int(state.settings.window / state.overrides.scale))
+    # Other caps make the request shrink and grow, and what went for the window must stay gone.
+    has_evicted = planned.media and planned.media.eviction.causes
+    if state.tokens(planned.sent) > state.settings.window or (
+        has_evicted and planned.view.total_tokens > window
+    ):
+        return (yield from _run_passes(history, inputs._replace(window=window)))
+    return planned
+
+
+def _run_passes(history: Index, inputs: Inputs) -> Planning[Plan]:
+    call, state, rewrites = inputs.call, inputs.state, list[Applied]()
+
+    def after(history: Index, rewrite: Rewrite | None) -> Index:
+        if rewrite is None:
+            return history
+        edited = history.after(rewrite.edits)
+        rewrites.append(Applied(rewrite, history.bytes, edited.bytes))
+        return edited
+
+    for text_pass in STRATEGIES[state.settings.strategy].passes:
+        history = after(history, text_pass(history, inputs))
+    view, media = history, None
+    if view.media:
+        unwanted = unwanted_in(view, inputs)
+        media = yield from plan_media(view, state.settings, inputs.window, unwanted, call.keys.seed)
+        history = after(history, media.rewrite)
+    breaks_at = max((applied.rewrite.breaks_at for applied in rewrites), default=0)
+    history = after(history, repairs.strip_thinking(history, inputs, breaks_at))
+    history = after(history, repairs.replace_surrogates(history, inputs))
+    history = after(history, cache_markers.add_markers(history, inputs))
+    return Plan(state, view, history.rendered(), tuple(rewrites), media)

@@ -1,0 +1,28 @@
+"""A summary that stands for the start of a history."""
+
+import msgspec
+
+
+class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Positions count from the first message after the system prompt."""
+
+    summary: str = ""
+    text: str = ""
+    """Version 0.1 stored this instead: for compaction, with its heading and its quotes."""
+    cut: int
+    """How many messages it replaces."""
+    made_at: int
+    """How many messages the first request that used it had."""
+    caused_at: int = 0
+    cause: bytes = b""
+    """The length and the hash of the request that it was made for."""
+    prompt: bytes = b""
+    """The hash of the system prompt and the tools that its writer saw, if it saw any."""
+    rolling: bool = False
+    pinned: tuple[int, ...] = ()
+    """Replaced messages that stay all the same."""
+    offloaded: tuple[tuple[int, str], ...] = ()
+    """Media after the cut that had been offloaded already: position and content id."""
+    unseen_chars: int = 0
+    unseen_media: int = 0
+    """What its writer was not shown."""

@@ -1,0 +1,1 @@
+"""A request read into an index, the edits to it, and the way back to a body."""

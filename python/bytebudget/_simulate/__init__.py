@@ -1,0 +1,1 @@
+"""A saved conversation replayed under each policy."""

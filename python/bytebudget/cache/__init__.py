@@ -1,1 +1,0 @@
-"""The prompt cache: marking it, watching it, and counting what it saves."""

@@ -1,1 +1,0 @@
-"""The pipeline, its two drivers, and the public `Guard`."""

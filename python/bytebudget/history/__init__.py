@@ -1,1 +1,0 @@
-"""What to do to a history, as functions without I/O."""

@@ -1,1 +1,0 @@
-"""Pictures and documents: reading, compressing, repairing and downloading them."""

@@ -1,1 +1,0 @@
-"""What an endpoint takes: settings, presets, and what its refusals teach."""
