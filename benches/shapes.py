@@ -168,3 +168,12 @@ def small():
     function = {"name": "search", "description": "Search the manual.", "parameters": parameters}
     tools = [{"type": "function", "function": function}]
     return request | {"tools": tools, "temperature": 0.7, "max_tokens": 1024, "stream": True}
+
+
+def reloaded(value):
+    """Equal, but made of new strings, as if from a database."""
+    if isinstance(value, dict):
+        return {key: reloaded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(reloaded, value))
+    return value[:1] + value[1:] if isinstance(value, str | bytes) else value

@@ -1,4 +1,4 @@
-"""`fit` and `send`, warm (the same objects each call) and cold (reloaded from JSON each call)."""
+"""`fit` and `send`: warm (one step appended since the last call) and cold (reloaded from JSON)."""
 
 import asyncio
 import subprocess
@@ -30,13 +30,25 @@ def guard(**settings):
 
 
 @pytest.fixture(scope="module")
-def founding():
+def reference():
     return shapes.reference_workload()
 
 
 def reloader(request):
     saved = orjson.dumps(request)
     return lambda: orjson.loads(saved)
+
+
+def appender(request, run):
+    """Each request has a new last step. `run` has just seen the one before it, untimed."""
+    key = next(key for key in ("messages", "input", "contents") if key in request)
+    earlier = request | {key: request[key][:-3]}
+
+    def setup():
+        run(earlier)
+        return earlier | {key: earlier[key] + shapes.reloaded(request[key][-3:])}
+
+    return setup
 
 
 def agent(size, wire=CHAT):
@@ -47,11 +59,11 @@ def agent(size, wire=CHAT):
 
 
 @pytest.mark.parametrize("state", ["warm", "cold"])
-def test_fit_the_founding_case(race, targets, founding, state):
+def test_fit_the_reference_workload(race, targets, reference, state):
     fit = guard(limit="16MiB").fit
-    setup = reloader(founding) if state == "cold" else lambda: founding
+    setup = reloader(reference) if state == "cold" else appender(reference, fit)
     seconds = race(fit, setup=setup, rounds=8 if state == "cold" else 30, orjson=orjson.dumps)
-    what = f"fit, the founding case under 16 MiB, {state}"
+    what = f"fit, the reference workload under 16 MiB, {state}"
     targets.note(what, seconds["ours"] * 1000, " ms")
     goal = 15 if state == "warm" else 1
     targets.at_least(
@@ -63,7 +75,7 @@ def test_fit_the_founding_case(race, targets, founding, state):
 @pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
 def test_fit_and_send_at_each_size(race, targets, request, size, state):
     history, ours = agent(size), guard(limit="16MiB", strategy="offload")
-    setup = reloader(history) if state == "cold" else lambda: history
+    setup = reloader(history) if state == "cold" else appender(history, ours.fit)
     seconds = race(
         lambda body: ours.send(body, lambda _: REPLY),
         setup=setup,
@@ -78,7 +90,8 @@ def test_fit_and_send_at_each_size(race, targets, request, size, state):
 @pytest.mark.parametrize("wire", WIRES, ids=repr)
 def test_fit_in_each_format(race, targets, wire):
     history, fit = agent(50 * MB, wire), guard(limit="16MiB").fit
-    targets.note(f"fit, 50 MB of {wire}, warm", race(lambda: fit(history))["ours"] * 1000, " ms")
+    seconds = race(fit, setup=appender(history, fit))
+    targets.note(f"fit, 50 MB of {wire}, warm", seconds["ours"] * 1000, " ms")
 
 
 @pytest.mark.parametrize(
@@ -101,8 +114,8 @@ def test_ten_times_the_history(race, targets, shape, strategy):
     targets.at_most(what, seconds["ours"] / seconds["short"], 12, "x")
 
 
-def test_extra_memory(targets, founding):
-    fit, request = guard(limit="16MiB").fit, reloader(founding)()
+def test_extra_memory(targets, reference):
+    fit, request = guard(limit="16MiB").fit, reloader(reference)()
     fit(shapes.small())
     tracemalloc.start()
     fit(request)
@@ -112,9 +125,9 @@ def test_extra_memory(targets, founding):
 
 
 @pytest.mark.parametrize("state", ["warm", "cold"])
-def test_the_event_loop_keeps_turning(targets, founding, state):
+def test_the_event_loop_keeps_turning(targets, reference, state):
     ours = guard(limit="16MiB", strategy="offload")
-    load = reloader(founding) if state == "cold" else lambda: founding
+    load = reloader(reference) if state == "cold" else lambda: reference
 
     async def call(_):
         return REPLY

@@ -6,12 +6,14 @@ import multiprocessing
 import socket
 import threading
 import uuid
+from functools import partial
 
 import bytebudget
 import httpx2
 import pytest
 
 from benches import shapes
+from benches.test_guard import appender, longest_stall, reloader
 from tests.support import clients
 from tests.support.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES
 
@@ -104,15 +106,6 @@ def test_a_small_call(race, targets, calls):
     )
 
 
-def reloaded(value):
-    """Equal, but made of new strings, as if from a database."""
-    if isinstance(value, dict):
-        return {key: reloaded(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(reloaded, value))
-    return value[:1] + value[1:] if isinstance(value, str | bytes) else value
-
-
 @pytest.mark.parametrize("state", ["warm", "cold"])
 @pytest.mark.parametrize("megabytes", [1, 50, pytest.param(500, marks=pytest.mark.slow)])
 def test_a_large_history(race, targets, calls, megabytes, state):
@@ -120,7 +113,7 @@ def test_a_large_history(race, targets, calls, megabytes, state):
     count = megabytes * 54 // 50
     steps = (message for n in range(count) for message in kind.step(n, 693_000))
     request = kind.wire.request([kind.wire.user("Fix the checkout page."), *steps])
-    setup = (lambda: reloaded(request)) if state == "cold" else lambda: request
+    setup = partial(shapes.reloaded, request) if state == "cold" else appender(request, wrapped)
     seconds = race(wrapped, bare=bare, setup=setup, rounds=2 if megabytes > 50 else 4)
     what = f"wrap, {kind}, {megabytes} MB under 16 MiB, {state}"
     targets.note(what, seconds["ours"] * 1000, " ms")
@@ -170,7 +163,7 @@ def test_the_http_path_against_the_standard_library(race, targets):
     )
     assert len(sink.sent) <= LIMIT
     assert trimming.sent.count(b"data:image/png") == trimming.keep
-    what = "wrap, httpx2, the founding case as bytes"
+    what = "wrap, httpx2, the reference workload as bytes"
     targets.note(what, seconds["ours"] * 1000, " ms")
     targets.at_most(
         f"{what}, against json.loads and json.dumps", seconds["ours"] / seconds["json"], 0.5, "x"

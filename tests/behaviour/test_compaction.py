@@ -65,7 +65,7 @@ def test_a_small_conversation_gets_no_extra_call_and_the_same_bytes(wire):
 
 
 @pytest.mark.parametrize("settings", [{}, {"limit": "50MB"}], ids=["no settings", "a limit"])
-def test_the_founding_case_gets_its_answer_cold(settings):
+def test_the_reference_workload_gets_its_answer_cold(settings):
     provider, request = Provider(limit=50 * MB), reference_workload()
     reply = Guard(**settings).send(request, provider)
     assert reply["choices"][0]["message"]["content"] == "Done."
@@ -73,7 +73,7 @@ def test_the_founding_case_gets_its_answer_cold(settings):
     assert len(provider.calls[0].body) < 2 * MB
 
 
-def test_the_founding_case_grown_step_by_step_never_meets_the_cap(events):
+def test_the_reference_workload_grown_step_by_step_never_meets_the_cap(events):
     whole, sizes, asked = reference_workload(), [], []
     messages = whole["messages"]
 
@@ -422,7 +422,7 @@ def test_a_checkpoint_outlives_moved_markers_key_order_and_text_blocks():
 
 def test_two_racing_workers_store_one_checkpoint(shared_spec):
     barrier, sent = threading.Barrier(2), []
-    request = CHAT.request(CHAT.agent(13, 20_000))
+    request = CHAT.request(CHAT.agent(21, text=20_000))  # so large that neither can go without
 
     def run(name):
         def rule(got):

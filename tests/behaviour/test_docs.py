@@ -1,4 +1,4 @@
-"""The docs' examples run, and what they name exists. tests/clients/test_frameworks.py runs the rest."""
+"""The docs' examples run, and what they name exists. test_frameworks.py runs the rest."""
 
 import re
 from pathlib import Path

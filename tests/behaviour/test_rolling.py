@@ -271,7 +271,8 @@ def test_a_closed_guard_starts_no_summary():
     ids=["thread", "task"],
 )
 def test_a_hung_summary_does_not_hold_up_exit(run):
-    code = "from tests.behaviour.test_rolling import *; import time; guard = rolling(summary_timeout=600); "
+    code = "from tests.behaviour.test_rolling import *; import time; "
+    code += "guard = rolling(summary_timeout=600); "
     code += f"request = CHAT.request(chat(CHAT, 8)); {run}"
     done = subprocess.run([sys.executable, "-c", code], timeout=60, capture_output=True, check=True)
     assert b"Traceback" not in done.stderr

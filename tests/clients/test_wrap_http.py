@@ -187,7 +187,7 @@ def test_a_lone_surrogate_is_kept_as_its_escape(client, gateway):
     history = [*CHAT.agent(12, 9_000), CHAT.user("cut \ud83d 中")]
     client.post(CHAT_URL, content=json.dumps(CHAT.request(history))).raise_for_status()
     [got], row = gateway.calls, gateway.recorded()[-1]
-    assert "cut \\ud83d 中".encode() in got.body
+    assert got.history[-1]["content"] == "cut \ud83d 中"
     assert row.bytes == len(got.body) < LIMIT
     assert row.output_tokens == 9
 

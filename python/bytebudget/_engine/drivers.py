@@ -81,16 +81,14 @@ class Driver:
             case Save():
                 for key, value in effect.records.items():
                     store.put(key, value)
+                store.nothing_below = min(store.nothing_below, effect.concerns)
                 for key in effect.renew:
                     store.renew(key)
             case Send():
                 self.observer.deliver()
                 return self.transport.send(effect)
             case OnComplete():
-                if effect.accepted.listen:
-                    effect.accepted.listen(partial(self._complete, effect))
-                elif effect.accepted.response:
-                    self._complete(effect, effect.accepted.response)
+                effect.listen(partial(self._complete, effect.flow))
             case Encode():
                 encode = work.repaired_lengths if effect.lengths_only else work.repair_all
                 return encode(effect.images)
@@ -116,8 +114,8 @@ class Driver:
                 self._spawn(effect)
         return None
 
-    def _complete(self, effect: OnComplete, response: Response) -> None:
-        self.run(effect.flow(response))
+    def _complete(self, flow: Callable[[Response], Flow[None]], response: Response) -> None:
+        self.run(flow(response))
 
     def _summarize(self, effect: Summarize) -> Any:
         assert self.context.summarize
@@ -161,10 +159,8 @@ class AsyncDriver(Driver):
                 else:
                     # Once a reply is on its way to the caller, little is left to do.
                     is_reply = isinstance(effect, Send) and not effect.summary
-                    is_over = isinstance(effect, OnComplete) or (
-                        is_reply and type(answer) is Accepted
-                    )
-                    resume, in_thread = partial(flow.send, answer), is_heavy and not is_over
+                    is_heavy &= not (is_reply and isinstance(answer, Accepted))
+                    resume, in_thread = partial(flow.send, answer), is_heavy
         finally:
             with suppress(ValueError):  # after a cancellation, a thread may still be in it
                 flow.close()

@@ -1,12 +1,13 @@
 """What a flow can ask its driver for. A flow does no I/O: it yields these, and is sent answers."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
+from math import inf
 from typing import Any, TypeAlias, TypeVar
 
 from msgspec import Struct
 
 from bytebudget._plan.needs import Need
-from bytebudget._plan.outcomes import Accepted, Failure, Response
+from bytebudget._plan.outcomes import Failure, Response
 
 T = TypeVar("T")
 
@@ -24,6 +25,8 @@ class Save(Struct):
 
     records: Mapping[bytes, bytes]
     renew: Sequence[bytes] = ()
+    concerns: float = inf
+    """The size of the smallest request that these could lead to an edit of."""
 
 
 class Add(Struct):
@@ -72,9 +75,9 @@ class Unblock(Struct):
 
 
 class OnComplete(Struct):
-    """Run a flow once a reply is complete. That flow must not wait for anything."""
+    """Run a flow once a stream has ended. That flow must not wait for anything."""
 
-    accepted: Accepted
+    listen: Callable[[Callable[[Response], None]], None]
     flow: Callable[[Response], "Flow[None]"]
 
 

@@ -72,8 +72,6 @@ def _plan(call: Call, observer: Observer) -> Flow[Plan]:
     if not call.settings.enabled:
         return planner.untouched(call, CallState(configured=call.settings, settings=call.settings))
     state = yield from records.load(call, observer, to_send=False)
-    if planner.is_far_from_limits(call, state):
-        return planner.untouched(call, state)
     return (yield from planner.plan(call, state))
 
 

@@ -6,12 +6,12 @@ from functools import partial
 from bytebudget._config.settings import Settings
 from bytebudget._engine import records, summaries
 from bytebudget._engine.context import Context
-from bytebudget._engine.effects import Discard, Flow, OnComplete, Save, Send, Unblock
+from bytebudget._engine.effects import Discard, Flow, OnComplete, Send, Unblock
 from bytebudget._observe.observer import Observer
 from bytebudget._plan import events, planner, recording, recovery
 from bytebudget._plan.call import Call
 from bytebudget._plan.outcomes import Accepted, Failure, Outcome, Response
-from bytebudget._plan.planner import STRATEGIES, Plan
+from bytebudget._plan.planner import STRATEGIES, Plan, is_light
 from bytebudget._plan.recovery import MAX_SENDS, Recovery
 from bytebudget._plan.state import CallState
 from bytebudget._plan.summary.policy import is_due_now
@@ -25,7 +25,9 @@ def send(context: Context, endpoint: Endpoint, given: object, observer: Observer
     state = None
     try:
         call = context.index(endpoint, given, observer)
-        if call.settings.enabled:
+        if is_light(call, context.store.nothing_below) and not observer.is_slow_to_start:
+            state = CallState(configured=call.settings, settings=call.settings, is_light=True)
+        elif call.settings.enabled:
             state = yield from records.load(call, observer, to_send=True)
     except Exception as error:
         observer.warn_once(events.unreadable(error))
@@ -46,18 +48,21 @@ def send(context: Context, endpoint: Endpoint, given: object, observer: Observer
 def _exchange(context: Context, call: Call, state: CallState, observer: Observer) -> Flow[Outcome]:
     """Plan and send, and go round again for as long as rejections teach something."""
     prepare = partial(_prepare, context, call, observer, state.settings)
-    plan = yield from prepare(state)
+    plan = Plan(state, call.index, call.index) if state.is_light else (yield from prepare(state))
     for sends_left in reversed(range(MAX_SENDS)):
-        yield from records.announce(call, plan, observer)
         state, sent = plan.state, plan.sent
+        if not state.is_light:
+            yield from records.announce(call, plan, observer)
         body = call.request.render(sent, sent is not call.index, state.settings.budget)
         outcome: Outcome = yield Send(body, hold=state.is_at_risk(sent))
         if isinstance(outcome, Accepted):
             observer.accepted(call, plan, body)
-            if outcome.listen:  # the next call may come before this stream is closed
-                record = recording.accepted(call, state, sent, None)
-                yield Save(recording.call_records(call, record))
-            yield OnComplete(outcome, partial(_record, context, call, plan, observer))
+            record = partial(_record, context, call, plan, observer)
+            if outcome.response:
+                yield from record(outcome.response)
+            elif outcome.listen:  # the next call may come before this stream is closed
+                yield records.save(call, state, recording.accepted(call, state, sent, None))
+                yield OnComplete(outcome.listen, record)
             return outcome
 
         yield Unblock()
@@ -65,7 +70,7 @@ def _exchange(context: Context, call: Call, state: CallState, observer: Observer
         if not (sends_left and learned.needs) or call.endpoint.fits_only:
             break
         # If the caller gives up during a summary, its retry should not start afresh.
-        yield Save(recording.call_records(call, recording.failed(call, learned.state)))
+        yield records.save(call, learned.state, recording.failed(call, learned.state))
         plan = yield from prepare(learned.state)
         if learned.needs == "fewer tokens" and not learned.is_met(sent, plan.sent):
             plan = yield from prepare(recovery.distrusting(call, plan.state, sent))
@@ -90,8 +95,6 @@ def _prepare(
 ) -> Flow[Plan]:
     """The plan for the next send, after a summary if one is due."""
     try:
-        if planner.is_far_from_limits(call, state):
-            return planner.untouched(call, state)
         plan = yield from planner.plan(call, state)
         if is_due_now(call, plan):
             plan = yield from summaries.compact_if_due(context, call, plan, sent_under, observer)
@@ -105,6 +108,8 @@ def _recover(
     call: Call, state: CallState, sent: Index, failure: Failure, sends_left: int, observer: Observer
 ) -> Flow[Recovery]:
     try:
+        if state.is_light:
+            state = yield from records.load(call, observer, to_send=True)
         learned = yield from recovery.recover(call, state, sent, failure, sends_left, time.time())
     except Exception as defect:
         observer.log_defect(defect)
@@ -129,7 +134,10 @@ def _record(
         elif not call.endpoint.fits_only:
             tokens = recording.input_tokens(state, sent, format, usage)
             record = recording.accepted(call, state, sent, tokens)
-            yield from records.finish(call, state, record, observer, sent)
+            if state.is_light:
+                yield records.save(call, state, record)
+            else:
+                yield from records.finish(call, state, record, observer, sent)
             if STRATEGIES[state.settings.strategy].in_background:
                 yield from summaries.roll_if_due(context, call, plan, response.reply(), observer)
         observer.end_span(call, plan, format, usage)

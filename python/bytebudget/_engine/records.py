@@ -55,6 +55,10 @@ def announce(call: Call, plan: Plan, observer: Observer) -> Flow[None]:
         yield Save(*recording.plan_records(call, plan))
 
 
+def save(call: Call, state: CallState, record: CallRecord | None) -> Save:
+    return Save(recording.call_records(call, state, record), (), recording.concerned(call, state))
+
+
 def finish(
     call: Call,
     state: CallState,
@@ -63,7 +67,7 @@ def finish(
     accepted: Index | None = None,
 ) -> Flow[None]:
     """Save the call's own record, and what it has shown of the endpoint."""
-    keys, now, records = call.keys, time.time(), recording.call_records(call, record)
+    keys, now, records = call.keys, time.time(), recording.call_records(call, state, record)
     found = yield Load([keys.high_water, keys.limits], local=True)
     if accepted and record:
         measures = measures_of(accepted, state.settings, record.tokens)
@@ -75,4 +79,4 @@ def finish(
         records |= limits
         if bound:
             observer.emit(events.endpoint_bound(bound))
-    yield Save(records)
+    yield Save(records, (), recording.concerned(call, state))

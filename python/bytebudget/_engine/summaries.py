@@ -196,7 +196,7 @@ class _Job(NamedTuple):
         if isinstance(outcome.reply, str):
             return Reply(outcome.reply, stop="stop")
         assert outcome.response
-        self.observer.summarised(self.call, summary.state, ask.request, outcome.response)
+        self.observer.summarised(self.call, summary.state, ask.request, body, outcome.response)
         return outcome.response.reply()
 
     def _tell_of_limit(self, before: CallState, after: CallState, ask: Ask, why: Failure) -> None:
@@ -227,4 +227,5 @@ class _Job(NamedTuple):
     def _attempt(self, failed: bool) -> Save:
         call, keys = self.call, self.call.keys
         attempt = Attempt(call.length, keys.chain[-1], keys.prompt, failed)
-        return Save({keys.attempts(call.index, 1)[0]: encode(attempt)})
+        prefix = sum(call.index.sizes[call.index.system_count : call.index.answered])
+        return Save({keys.attempts(call.index, 1)[0]: encode(attempt)}, concerns=prefix)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from bytebudget._core import Blob, Header, read_header
@@ -63,6 +64,8 @@ class Media:
     def by_label(self) -> "Media":
         """A part is what its label says: a PDF in an image's place is a document."""
         label = (self.label or "").lower()
+        if label.startswith(self.kind):
+            return self
         if not label and self.data is None and self.kind == "image":
             path = re.split("[?#]", (self.name or "").lower(), maxsplit=1)[0]
             ends = _EXTENSIONS.items()
@@ -96,6 +99,7 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
+@lru_cache(256)
 def kind_of(media_type: str | None) -> MediaKind:
     kinds: tuple[MediaKind, ...] = ("image", "audio", "video")
     return next((kind for kind in kinds if (media_type or "").startswith(f"{kind}/")), "document")

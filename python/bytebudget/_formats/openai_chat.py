@@ -15,7 +15,7 @@ from bytebudget._formats.base import (
     without_inner,
 )
 from bytebudget._formats.draft import Draft, Json, Path, dig, without
-from bytebudget._formats.media import Media, kind_of, unnamed_media
+from bytebudget._formats.media import Media, MediaKind, unnamed_media
 
 _ROLES: dict[object, Role] = {
     "system": "system",
@@ -25,7 +25,14 @@ _ROLES: dict[object, Role] = {
     "function": "tool",
     "user": "user",
 }
-_MEDIA_TYPES = ("image_url", "file", "input_audio", "video_url", "audio_url", "document_url")
+_MEDIA_TYPES: dict[str, MediaKind] = {
+    "image_url": "image",
+    "file": "document",
+    "document_url": "document",
+    "input_audio": "audio",
+    "audio_url": "audio",
+    "video_url": "video",
+}
 _THINKING_KEYS = ("thinking_blocks", "reasoning_details")
 """Where LiteLLM and OpenRouter keep Claude's thinking."""
 _OLLAMA_KEYS = ("options", "keep_alive", "think")
@@ -53,7 +60,7 @@ class OpenAIChat(OpenAI):
     results_hold_images = False
     schema = Schema(
         nests=["content", "images"],
-        media_types=_MEDIA_TYPES,
+        media_types=list(_MEDIA_TYPES),
         marker_keys=OpenAI.marker_keys,
         text_types=["text"],
         opaque_keys=["signature", "thought_signature", "reasoning_details"],
@@ -65,7 +72,8 @@ class OpenAIChat(OpenAI):
         if "messages" not in request or any(key in request for key in _OLLAMA_KEYS):
             return False
         return all(
-            message.get("role") in _ROLES and (len(message) <= 2 or not _is_ollamas(message))
+            message.get("role") in _ROLES
+            and (len(message) <= 2 or "tool_call_id" in message or not _is_ollamas(message))
             for message in request["messages"]
         )
 
@@ -83,16 +91,14 @@ class OpenAIChat(OpenAI):
         return nested_strings(message.get("content"), ("content",)) if is_result else ()
 
     def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
-        if (tag := part.get("type")) not in _MEDIA_TYPES:
+        if (tag := str(part.get("type"))) not in _MEDIA_TYPES:
             return [unnamed_media(path, part, size)]
         inner = part.get(tag)
         if not isinstance(inner, dict):
             inner = {"url": inner}  # some servers take a bare string
         if tag == "file":
             return [file_media(path, part, size, inner)]
-        media = Media(
-            path, part, size, kind_of(tag.removeprefix("input_").replace("_url", "") + "/")
-        )
+        media = Media(path, part, size, _MEDIA_TYPES[tag])
         media.data, media.detail = inner.get("data"), inner.get("detail")
         media.label = inner.get("format") if tag == "image_url" else None  # LiteLLM's, for a URL
         return [media.at(inner.get("url")).by_label()]
@@ -192,9 +198,7 @@ def file_media(path: Path, part: Json, size: int, file: Json) -> Media:
 
 
 def _is_ollamas(message: Json) -> bool:
-    images, arguments = (
-        message.get("images"),
-        dig(message, "tool_calls", 0, "function", "arguments"),
-    )
-    no_id = isinstance(arguments, dict) and "id" not in message["tool_calls"][0]
-    return no_id or "tool_name" in message or bool(images and not isinstance(images[0], dict))
+    images, calls = message.get("images"), message.get("tool_calls")
+    if calls and "id" not in calls[0] and isinstance(dig(calls, 0, "function", "arguments"), dict):
+        return True
+    return "tool_name" in message or bool(images and not isinstance(images[0], dict))

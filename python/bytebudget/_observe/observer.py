@@ -89,7 +89,7 @@ class Observer:
     def accepted(self, call: Call, plan: Plan, body: object) -> None:
         """Compare with the conversation's last request, and say if the cache has lost by it."""
         sent, rolls = plan.sent, plan.state.settings.strategy == "rolling"
-        self._bytes = len(body) if isinstance(body, bytes) else sent.bytes
+        self._bytes = _size_of(body, sent)
         if call.endpoint.fits_only or call.index.is_partial:
             return
         tail = sent.user_turns[-1] if rolls and sent.user_turns else None
@@ -106,13 +106,21 @@ class Observer:
 
     def complete(self, call: Call, plan: Plan, response: Response) -> tuple[Format, Json | None]:
         """Put the call in the usage ledger. Returns the reply's format and its usage object."""
-        return self._record(call, plan.state, plan.sent, response, is_summary=False)
+        return self._record(call, plan.state, plan.sent, response, self._bytes, is_summary=False)
 
-    def summarised(self, call: Call, state: CallState, sent: Index, response: Response) -> None:
-        self._record(call, state, sent, response, is_summary=True)
+    def summarised(
+        self, call: Call, state: CallState, sent: Index, body: object, response: Response
+    ) -> None:
+        self._record(call, state, sent, response, _size_of(body, sent), is_summary=True)
 
     def _record(
-        self, call: Call, state: CallState, sent: Index, response: Response, is_summary: bool
+        self,
+        call: Call,
+        state: CallState,
+        sent: Index,
+        response: Response,
+        size: int,
+        is_summary: bool,
     ) -> tuple[Format, Json | None]:
         format = response.format(sent.format)
         row = usage.Call(
@@ -122,7 +130,7 @@ class Observer:
             model=sent.envelope.model,
             format=format.name,
             summary=is_summary,
-            bytes=sent.bytes if is_summary else self._bytes,
+            bytes=size,
             limit=state.settings.limit,
             usage=response.usage(format),
             prefix=None if is_summary else self._prefix,
@@ -149,3 +157,8 @@ class Observer:
         if self._span:
             name = type(cause).__qualname__ if isinstance(cause, BaseException) else cause
             telemetry.end_span(self._span, self.events, str(name or "error"))
+
+
+def _size_of(body: object, sent: Index) -> int:
+    """A serialised body may be looser than the index counts."""
+    return len(body) if isinstance(body, bytes) else sent.bytes

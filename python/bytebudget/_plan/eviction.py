@@ -4,7 +4,7 @@ There is no state. The history is replayed call by call, and each call's decisio
 what that call held, so any process gets the decisions that the earlier calls made.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -147,7 +147,10 @@ class _Replay:
         self.gauges = [gauge for gauge in gauges if gauge.totals[-1] > gauge.cap]
         if not self.gauges:
             return self.result
-        ends = [end for end in history.starts if end <= history.answered] + history.ends[-1:]
+        ends = [
+            *history.starts[: bisect_right(history.starts, history.answered)],
+            len(history.messages),
+        ]
         places = [media.path[0] for media in self.candidates]
         arrived = turns = 0
         for call, end in enumerate(ends):

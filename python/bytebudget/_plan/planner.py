@@ -1,6 +1,7 @@
 """From the caller's request to the edits that make it sendable. Equal inputs give equal plans."""
 
 from collections.abc import Callable
+from math import inf
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -13,8 +14,9 @@ from bytebudget._plan.needs import Planning
 from bytebudget._plan.passes import Inputs, Pass, Rewrite
 from bytebudget._plan.state import CallState
 from bytebudget._plan.triggers import Cause
-from bytebudget._records.calls import NO_OVERRIDES
 from bytebudget._request.index import Index
+
+_LIGHT_BYTES = 16_000
 
 
 class Applied(NamedTuple):
@@ -81,16 +83,16 @@ def untouched(call: Call, state: CallState) -> Plan:
     )
 
 
-def is_far_from_limits(call: Call, state: CallState) -> bool:
-    """Whether no pass and no trigger could have anything to do, as for most small requests."""
-    index, settings = call.index, state.settings
-    if index.media or state.checkpoint or state.overrides is not NO_OVERRIDES:
+def is_light(call: Call, nothing_stored_below: float) -> bool:
+    """Whether it is so small that no pass, no trigger and no stored record could concern it."""
+    index, settings = call.index, call.settings
+    if index.media or index.bytes >= min(_LIGHT_BYTES, nothing_stored_below):
         return False
-    if settings.strategy == "rolling" or settings.breakpoints or index.has_surrogate:
+    if not settings.enabled or settings.strategy == "rolling" or settings.breakpoints:
         return False
-    if settings.window and state.tokens(index) >= settings.trigger_ratio * settings.window:
-        return False
-    return 2 * index.bytes < min(settings.budget, settings.trigger_bytes or settings.budget)
+    tokens = settings.trigger_ratio * (settings.window or inf)  # a token takes a byte at least
+    room = min(settings.budget / 2, (settings.trigger_bytes or inf) / 2, tokens)
+    return index.bytes < room and not index.has_surrogate
 
 
 def plan(call: Call, state: CallState) -> Planning[Plan]:

@@ -20,7 +20,7 @@ _SHORTEST_QUOTE = 200
 
 
 def room_for_quotes(state: CallState) -> Weight:
-    """A quarter of the budgets. A trigger that is set low counts as one, or quotes could pass it."""
+    """A quarter of the budgets. A trigger that is set low counts too, or quotes could pass it."""
     settings = state.settings
     by_bytes = min(settings.budget, (settings.trigger_bytes or inf) / TRIGGER_SHARE)
     by_tokens = (settings.window or inf) * min(1, settings.trigger_ratio / TRIGGER_SHARE)

@@ -1,6 +1,7 @@
 """What a call leaves in the store, worked out from its state and what came of it."""
 
 from collections.abc import Mapping, Sequence
+from math import inf
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from bytebudget._plan.loading import Found
 from bytebudget._plan.planner import Plan
 from bytebudget._plan.state import CallState, digest_of, fixed_tokens, opens, parts_of
 from bytebudget._records import decode, encode
-from bytebudget._records.calls import CallRecord, Overrides
+from bytebudget._records.calls import NO_OVERRIDES, CallRecord, Overrides
 from bytebudget._records.limits import EndpointLimits, HighWaterMarks, binding, with_rejections
 from bytebudget._request import notes
 from bytebudget._request.index import Index
@@ -123,11 +124,23 @@ def plan_records(call: Call, plan: Plan) -> tuple[Records, Sequence[bytes]]:
     return records, call.keys.checkpoints(used.cut)[: 2 if used.cause else 1]
 
 
-def call_records(call: Call, record: CallRecord | None) -> Records:
-    keys = [call.keys.own_call(call.length), call.keys.any_call(call.length)]
-    if record and record.parts:
+def call_records(call: Call, state: CallState, record: CallRecord | None) -> Records:
+    if record is None:
+        return {}
+    keys = [call.keys.any_call(call.length)]
+    if not state.is_light:  # whose record has nothing that another's could displace
+        keys.append(call.keys.own_call(call.length))
+    if record.parts:
         keys.append(call.keys.rejected(call.length - 1))
-    return dict.fromkeys(keys, encode(record)) if record else {}
+    return dict.fromkeys(keys, encode(record))
+
+
+def concerned(call: Call, state: CallState) -> float:
+    """The fewest bytes that a request can have, and be edited for what this call has learned."""
+    if state.overrides is NO_OVERRIDES:
+        return inf
+    caps = (limit.value // 2 for limit in state.learned if limit.setting in ("limit", "window"))
+    return min([sum(call.index.sizes[call.index.system_count :]), *caps])
 
 
 def high_water_records(

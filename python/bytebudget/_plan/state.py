@@ -17,6 +17,7 @@ from bytebudget._request.index import Index
 
 _SAFE_TOKENS = 1000
 """No window is smaller."""
+_SMALLEST_REAL_WINDOW = 2048
 
 
 class Failed(NamedTuple):
@@ -55,6 +56,9 @@ class CallState(Struct, frozen=True, kw_only=True):
     old_parts: int = 0
     """How many parts of the last message were rejected before the user added the others."""
 
+    is_light: bool = False
+    """Whether the call is so small that nothing has been loaded for it."""
+
     # What this call has been through
     learned: tuple[LearnedLimit, ...] = ()
     rejected_bytes: float = inf
@@ -85,7 +89,8 @@ class CallState(Struct, frozen=True, kw_only=True):
 
     def is_at_risk(self, sent: Index) -> bool:
         """Whether the request is larger than any that the endpoint has taken of late."""
-        if sent.bytes < _SAFE_TOKENS or (tokens := self.tokens(sent)) < _SAFE_TOKENS:
+        safe = _SMALLEST_REAL_WINDOW if self.is_light else _SAFE_TOKENS
+        if sent.bytes < safe or (tokens := self.tokens(sent)) < safe:
             return False
         taken = self.high_water
         return sent.bytes > taken.get("limit", 0) or tokens > (taken.get("window") or tokens)

@@ -117,7 +117,7 @@ def binding(
 def with_rejections(
     record: EndpointLimits, new: Iterable[LearnedLimit], high_water: Figures, now: float
 ) -> EndpointLimits:
-    """`record` with more rejections. Those that `high_water` contradicts stay so when it has lapsed."""
+    """With more rejections. Those that `high_water` contradicts stay so when it has lapsed."""
     latest = {(limit.conversation, limit.setting): limit for limit in (*record.rejections, *new)}
     kept = [
         msgspec.structs.replace(limit, doubted=not _is_witness(limit, high_water))

@@ -150,7 +150,8 @@ class Index(Struct, frozen=True, dict=True, eq=False):
             tokens[at] += sum(extra.tokens)
             surrogates[at] |= any(extra.surrogates)
 
-        system_count, starts = _structure(roles)
+        is_same = roles == self.roles
+        system_count, starts = (self.system_count, self.starts) if is_same else _structure(roles)
         parts = [((edited[path[0]], *path[1:]), part, size) for path, part, size in items.media]
         media = _media_in(format, parts)
         _attribute(format, messages, roles, starts, media)

@@ -52,6 +52,8 @@ class Store:
     def __init__(self, backend: Backend | None = None) -> None:
         self.blocking = backend is not None
         """Whether `get` and `add` do I/O."""
+        self.nothing_below = 0 if backend else inf
+        """No record here concerns a request of fewer bytes. A shared store may hold any."""
         self.degraded = False
         """Whether the backend is being skipped since it failed."""
         self._local = Memory()
@@ -170,7 +172,7 @@ class Store:
     def _to_copy(self, found: dict[bytes, bytes]) -> dict[bytes, float | None]:
         """The keys whose value the local copy lacks, each checkpoint with its expiry.
 
-        A call record's is not worth a round trip: most calls find a new one, and it lasts only a day.
+        A call record's is not worth a round trip: most calls find a new one, and it lasts a day.
         """
         copies = self._local.get(list(found))
         return {

@@ -17,7 +17,7 @@ _TOP, _ROW, _GAP, _PLOT = 112, 62, 30, 40
 """Where the rows start, each one's height, the room for a group's name, and the limit's height."""
 _COLUMNS = {
     580: ("Calls", "refused"),
-    652: ("Index", "rewrites"),
+    652: ("History", "rewrites"),
     748: ("Uncached", "tokens"),
     822: ("", "Cost"),
     892: ("Images", "visible"),

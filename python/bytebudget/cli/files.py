@@ -64,7 +64,11 @@ def read_request(file: str, format: FormatName | None = None) -> Index:
             raise RequestError("it is empty")
         if (encoding := json.detect_encoding(data)) != "utf-8":
             data = data.decode(encoding).encode()
-        raw = RawRequest(data)
+        try:
+            raw = RawRequest(data)
+        except RequestError:
+            data.decode()  # if that is the cause, it is the one to name
+            raise
         request = raw.body
         if isinstance(request, list):
             raise RequestError('it holds a list; a request is an object, as in {"messages": [...]}')

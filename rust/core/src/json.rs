@@ -56,7 +56,7 @@ pub struct Document<'a> {
 
 #[derive(Debug)]
 pub enum Error {
-    /// The problem, and at which byte. Neither quotes the body.
+    /// The problem, and at which byte. It quotes no text from the body.
     Invalid(String, usize),
     TooDeep,
     TooManyValues,
@@ -75,7 +75,7 @@ impl fmt::Display for Error {
 pub fn read(body: &[u8]) -> Result<Document<'_>, Error> {
     let mut reader = Reader {
         body,
-        jiter: Jiter::new(body),
+        jiter: Jiter::new(body).with_allow_inf_nan(), // so that the error can name them
         offset: 0,
         is_file_key: false,
         document: Document::default(),
@@ -186,12 +186,12 @@ impl<'a> Reader<'a> {
         self.with(|jiter| jiter.known_number_bytes(peek).map(drop))?;
         let bytes = &self.body[start..self.position()];
         let written = String::from_utf8_lossy(bytes);
-        if !written.contains(['.', 'e', 'E']) {
+        if bytes.iter().all(|&byte| byte == b'-' || byte.is_ascii_digit()) {
             return Ok(written.parse().map_or(Token::Literal(bytes), Token::Int));
         }
         match written.parse::<f64>() {
             Ok(float) if float.is_finite() => Ok(Token::Float(float)),
-            _ => Err(Error::Invalid("a number is not finite".into(), start)),
+            _ => Err(Error::Invalid(format!("{written:.40} is not finite"), start)),
         }
     }
 

@@ -36,7 +36,7 @@ def test_offload_is_simulated_as_it_really_goes(simulate, wire):
     offload, got = policies["offload"], provider.received
     assert [sent["bytes"] for sent in offload["sends"]] == [len(call.body) for call in got]
     assert [sent["images"] for sent in offload["sends"]] == [len(images_in(c.request)) for c in got]
-    assert offload["rewrites"] == rewrites([call.index for call in got]) > 0
+    assert offload["rewrites"] == rewrites([call.history for call in got]) > 0
     assert offload["bytes_sent"] == sum(len(call.body) for call in got)
 
     too_large = sum(len(wire.dumps(request)) > 300_000 for request in requests)

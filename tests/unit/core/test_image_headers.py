@@ -110,11 +110,12 @@ def test_damaged_files_read_the_same_in_base64_as_raw():
 def test_header_checks_load_no_heavy_library():
     script = f"""
 import sys
-from bytebudget._media import compress, pdf, header, remote, repair
+from bytebudget._media import compress, faults, pdf, header, remote, repair
 from bytebudget._config.settings import Settings
 data = {uri(save(quadrants()))!r}
 assert not compress.compress_image(data).changed
-assert repair.repair_image(data, repair.diagnose(data, header.read_header(data), "image/gif", Settings()))
+fault = faults.diagnose(data, header.read_header(data), "image/gif", Settings())
+assert repair.repair_image(data, fault)
 assert not {{"PIL", "numpy", "pypdf", "httpx2"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -3,8 +3,10 @@
 import copy
 import gc
 import json
+import subprocess
 import sys
 import tracemalloc
+from operator import sub
 
 import pytest
 from bytebudget import measure
@@ -94,7 +96,8 @@ def test_agrees_with_the_plain_account(items, dialect):
     for found in look(*items, **dialect), look(*items, **dialect):  # cold, then warm
         sizes = [0 if is_marker(item) else measure(unmarked(item), **dialect) for item in items]
         assert found.sizes == sizes
-        assert found.marker_bytes == sum(measure(item, **dialect) for item in items) - sum(sizes)
+        wholes = [measure(item, **dialect) for item in items]
+        assert found.marker_bytes == list(map(sub, wholes, sizes))
         for item, item_digest in zip(items, found.digests, strict=True):
             assert is_marker(item) or item_digest == digest(normal(unmarked(item)))
         assert found.media == [
@@ -130,14 +133,14 @@ def test_what_callers_move_between_calls_keeps_the_digest(text):
 
 def test_a_marker_in_a_tools_arguments_is_data():
     found = look({"input": {"cache_control": 1}}, {"input": {"cache_control": 2}})
-    assert found.marker_bytes == 0
+    assert found.marker_bytes == [0, 0]
     assert found.digests[0] != found.digests[1]
 
 
 def test_an_item_that_is_only_a_marker_counts_for_nothing():
     point = {"cachePoint": MARK}
     found = look(point)
-    assert (found.sizes, found.tokens, found.marker_bytes) == ([0], [0], measure(point))
+    assert (found.sizes, found.tokens, found.marker_bytes) == ([0], [0], [measure(point)])
 
 
 def test_tokens_leave_out_media_markers_and_opaque_values():
@@ -242,14 +245,20 @@ def test_reloaded_histories_do_not_pile_up(traced, count, length):
         assert traced() < 11e6
 
 
-def test_warm_calls_alone_let_go_of_a_dropped_history(traced, request):
-    gc.collect()
-    gc.disable()  # which would sweep too
-    request.addfinalizer(gc.enable)
-    history = [f"{n}".ljust(200) for n in range(1000)]
-    look(*history, "a" * int(1e7))
-    # How soon depends on how many strings other tests still hold, which is 220,000 at most.
-    assert any(look(*history) and traced() < 1e6 for _ in range(7000))
+def test_warm_calls_alone_let_go_of_a_dropped_history():
+    """In a process of its own, since how soon depends on how many other strings are known."""
+    script = """if True:
+        import gc, tracemalloc
+        from bytebudget._core import Schema, index
+        gc.disable()  # which would sweep too
+        tracemalloc.start()
+        def look(*items): return index(list(items), Schema(), False, (",", ":"))
+        history = [f"{n}".ljust(200) for n in range(1000)]
+        look(*history, "a" * int(1e7))
+        assert tracemalloc.get_traced_memory()[0] > 1e7
+        assert any(look(*history) and tracemalloc.get_traced_memory()[0] < 1e6 for _ in range(100))
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_memory_is_bounded_while_all_its_strings_are_in_use():

@@ -233,7 +233,7 @@ def test_base64_costs_its_length():
     assert estimate(request) == measure(request)
 
 
-def test_the_founding_case():
+def test_the_reference_workload():
     request = shapes.reference_workload()
     assert len(request["messages"]) == 229
     assert sum(isinstance(message["content"], list) for message in request["messages"]) == 54

@@ -1,4 +1,4 @@
-"""What the answer to a request for a summary leads to: another request, a failure or a checkpoint."""
+"""What a summariser's answer leads to: another request, a failure or a checkpoint."""
 
 from msgspec.structs import replace
 

@@ -52,7 +52,7 @@ def could_help(call: Call, planned: Plan) -> Planning[bool]:
 def recent_try(
     call: Call, state: CallState, attempts: list[Attempt]
 ) -> tuple[CallState, Recent | None]:
-    """`attempts` are those at the last steps, newest first. One may show that the prompt changes."""
+    """`attempts` are the last steps', newest first. One may show that the prompt changes."""
     for attempt in attempts:
         is_prefix = call.keys.chain[attempt.length : attempt.length + 1] == [attempt.chain]
         since = sum(start >= call.position(attempt.length) for start in call.index.starts)
