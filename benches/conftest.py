@@ -17,17 +17,26 @@ def pytest_addoption(parser):
     parser.addoption("--strict-targets", action="store_true", help="fail if a target is missed")
 
 
+SLACK = 1.6
+"""A ratio that is this many times worse than what has been reached fails the run."""
+
+
 class Targets:
-    """The rows of the table printed at the end: what, measured, target, verdict."""
+    """The rows of the table printed at the end: what, measured, target, verdict.
+
+    A missed target is printed. Give `reached` to have the run fail when a ratio falls back.
+    """
 
     def __init__(self, rows):
         self.rows = rows
 
-    def at_least(self, what, measured, target, unit=""):
+    def at_least(self, what, measured, target, unit="", reached=None):
         self.row(what, figure(measured, unit), f"≥ {figure(target, unit)}", measured >= target)
+        assert not reached or measured >= reached / SLACK, f"{what} has fallen from {reached}"
 
-    def at_most(self, what, measured, target, unit=""):
+    def at_most(self, what, measured, target, unit="", reached=None):
         self.row(what, figure(measured, unit), f"≤ {figure(target, unit)}", measured <= target)
+        assert not reached or measured <= reached * SLACK, f"{what} has risen from {reached}"
 
     def note(self, what, measured, unit=""):
         """A figure that has no target."""

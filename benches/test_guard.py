@@ -1,28 +1,27 @@
 """`fit` and `send`: warm (one step appended since the last call) and cold (reloaded from JSON)."""
 
 import asyncio
+import json
 import subprocess
 import sys
 import time
-import timeit
 import tracemalloc
 import uuid
+from functools import partial
 
 import orjson
 import pytest
 from bytebudget import Guard
-from bytebudget._store import Store
-from bytebudget.guard import reporting
 
 from benches import shapes
-from tests.support.provider import tagged
 from tests.support.wires import CHAT, WIRES, png
 
 MB = 10**6
 SIZES = {"4KB": 4000, "1MB": MB, "50MB": 50 * MB, "500MB": 500 * MB}
 EACH_SIZE = [pytest.param(name, marks=[pytest.mark.slow] * (name == "500MB")) for name in SIZES]
+PASSES = {"warm": (1, "x", 1.1), "cold": (5, "x", 5.5)}
+"""For `fit`, against one memchr pass: the target, the unit, and what has been reached."""
 REPLY = CHAT.reply("Done.", 1000, 900)
-SUMMARY = CHAT.reply(tagged(), 1000, 900)
 
 
 def guard(**settings):
@@ -42,11 +41,12 @@ def reloader(request):
 def appender(request, run):
     """Each request has a new last step. `run` has just seen the one before it, untimed."""
     key = next(key for key in ("messages", "input", "contents") if key in request)
-    earlier = request | {key: request[key][:-3]}
+    step = min(3, len(request[key]) - 1)
+    earlier = request | {key: request[key][:-step]}
 
     def setup():
         run(earlier)
-        return earlier | {key: earlier[key] + shapes.reloaded(request[key][-3:])}
+        return earlier | {key: earlier[key] + shapes.reloaded(request[key][-step:])}
 
     return setup
 
@@ -62,9 +62,14 @@ def agent(size, wire=CHAT):
 def test_fit_the_reference_workload(race, targets, reference, state):
     fit = guard(limit="16MiB").fit
     setup = reloader(reference) if state == "cold" else appender(reference, fit)
-    seconds = race(fit, setup=setup, rounds=8 if state == "cold" else 30, orjson=orjson.dumps)
+    body, rounds = orjson.dumps(reference), 8 if state == "cold" else 30
+    seconds = race(
+        fit, setup=setup, rounds=rounds, orjson=orjson.dumps, memchr=lambda _: body.find(0)
+    )
     what = f"fit, the reference workload under 16 MiB, {state}"
     targets.note(what, seconds["ours"] * 1000, " ms")
+    passes = seconds["ours"] / seconds["memchr"]
+    targets.at_most(f"{what}, against one memchr pass", passes, *PASSES[state])
     goal = 15 if state == "warm" else 1
     targets.at_least(
         f"{what}, against orjson.dumps", seconds["orjson"] / seconds["ours"], goal, "x"
@@ -111,7 +116,7 @@ def test_ten_times_the_history(race, targets, shape, strategy):
     short, long, fit = history(300), history(3000), guard(limit="4MB", strategy=strategy).fit
     seconds = race(lambda: fit(long), rounds=10, short=lambda: fit(short))
     what = f"fit, ten times the steps ({shape}, {strategy})"
-    targets.at_most(what, seconds["ours"] / seconds["short"], 12, "x")
+    targets.at_most(what, seconds["ours"] / seconds["short"], 12, "x", reached=10)
 
 
 def test_extra_memory(targets, reference):
@@ -124,28 +129,32 @@ def test_extra_memory(targets, reference):
     targets.at_most("fit, Python memory beside the request", 100 * peak / 50_390_000, 5, "%")
 
 
+def longest_stall(make_call):
+    """The median, over nine calls, of the longest that an event loop goes without a turn."""
+
+    async def once(call):
+        running = asyncio.ensure_future(call())
+        longest, last = 0, time.perf_counter()
+        while not running.done():
+            await asyncio.sleep(0.0002)
+            longest, last = max(longest, time.perf_counter() - last), time.perf_counter()
+        running.result()
+        return longest
+
+    with asyncio.Runner() as runner:
+        return sorted(runner.run(once(make_call())) for _ in range(9))[4]
+
+
 @pytest.mark.parametrize("state", ["warm", "cold"])
 def test_the_event_loop_keeps_turning(targets, reference, state):
     ours = guard(limit="16MiB", strategy="offload")
-    load = reloader(reference) if state == "cold" else lambda: reference
+    load = reloader(reference) if state == "cold" else appender(reference, ours.fit)
 
     async def call(_):
         return REPLY
 
-    async def longest_stall():
-        sending = asyncio.create_task(ours.asend(request, call))
-        longest, last = 0, time.perf_counter()
-        while not sending.done():
-            await asyncio.sleep(0.0002)
-            longest, last = max(longest, time.perf_counter() - last), time.perf_counter()
-        return longest
-
-    stalls = []
-    for _ in range(9):
-        request = load()
-        stalls.append(asyncio.run(longest_stall()))
-    what = f"asend, 50 MB, {state}: longest stall of the loop, median of 9 calls"
-    targets.at_most(what, sorted(stalls)[4] * 1000, 5, " ms")
+    stall = longest_stall(lambda: partial(ours.asend, load(), call))
+    targets.at_most(f"asend, 50 MB, {state}: longest stall of the loop", stall * 1000, 2, " ms")
 
 
 def test_import_and_one_estimate(targets):
@@ -155,31 +164,14 @@ def test_import_and_one_estimate(targets):
     targets.at_most("import bytebudget and one estimate", seconds * 1000, 30, " ms")
 
 
-def test_the_monitor_and_the_usage_record(race, targets, monkeypatch):
-    ours, request = guard(), shapes.small()
-
-    def send():
-        ours.send(request, lambda _: REPLY)
-
-    whole = race(send, rounds=20, calls=100)["ours"]
-    monkeypatch.setattr(reporting, "follow_prefix", lambda *_: None)
-    monkeypatch.setattr(reporting, "record_usage", lambda *_, **__: None)
-    without = min(timeit.repeat(send, number=100, repeat=20)) / 100
-    targets.at_most(
-        "the monitor and the usage record, a small call", (whole - without) * 1e6, 50, " µs"
+def test_a_small_call_against_the_standard_library(race, targets):
+    ours, request = guard(), CHAT.request(CHAT.agent(3, text=1000))
+    seconds = race(
+        lambda: ours.send(request, lambda _: REPLY),
+        json=lambda: json.dumps(request),
+        rounds=20,
+        calls=100,
     )
-
-
-def test_store_round_trips(targets, monkeypatch):
-    reads = []
-    for name in ("get", "add"):
-        original = getattr(Store, name)
-        monkeypatch.setattr(Store, name, lambda *a, f=original: reads.append(1) or f(*a))
-    ours, messages, most = guard(limit=400_000), CHAT.agent(0), 0
-    for n in range(40):
-        messages += CHAT.step(n, "ok", CHAT.image(png(20_000, n)))
-        sends = []
-        reads.clear()
-        ours.send(CHAT.request(messages), lambda _, sends=sends: sends.append(1) or SUMMARY)
-        most = max(most, len(reads) if len(sends) == 1 else 0)
-    targets.at_most("store round trips on a call that needs no compaction", most, 1)
+    targets.at_most(
+        "send, 4 KB, against json.dumps", seconds["ours"] / seconds["json"], 2, "x", reached=5.5
+    )

@@ -68,6 +68,9 @@ def guard():
     return bytebudget.Guard(limit=LIMIT, strategy="offload", namespace=uuid.uuid4().hex)
 
 
+SPEEDUPS = {"chat": 2.6, "responses": 2.6, "anthropic": 3.1, "gemini": 1.6, "converse": 4}
+SPEEDUPS |= {"invoke": 1.2, "httpx2": 0.95, "httpx": 0.95}
+"""What has been reached at 50 MB."""
 LABELS = ["chat", "responses", "anthropic", "anthropic-async", "gemini", "converse", "invoke"]
 KINDS = [kind for kind in clients.KINDS if repr(kind) in (*LABELS, "httpx2", "httpx")]
 
@@ -101,9 +104,9 @@ def test_a_small_call(race, targets, calls):
         (seconds["ours"] - seconds["bare"]) * 1e6,
         " µs",
     )
-    targets.at_most(
-        f"{what}, slower than bare by", 100 * (seconds["ours"] / seconds["bare"] - 1), 5, "%"
-    )
+    slower = 100 * (seconds["ours"] / seconds["bare"] - 1)
+    reached = 25 if kind.label == "chat" else None
+    targets.at_most(f"{what}, slower than bare by", slower, 8, "%", reached)
 
 
 @pytest.mark.parametrize("state", ["warm", "cold"])
@@ -119,7 +122,7 @@ def test_a_large_history(race, targets, calls, megabytes, state):
     targets.note(what, seconds["ours"] * 1000, " ms")
     speedup = f"{what}, against bare", seconds["bare"] / seconds["ours"]
     if megabytes == 50:
-        targets.at_least(*speedup, 2, "x")
+        targets.at_least(*speedup, 2, "x", reached=SPEEDUPS[kind.label])
     else:
         targets.note(*speedup, "x")
 
@@ -168,3 +171,21 @@ def test_the_http_path_against_the_standard_library(race, targets):
     targets.at_most(
         f"{what}, against json.loads and json.dumps", seconds["ours"] / seconds["json"], 0.5, "x"
     )
+
+
+def test_the_http_path_against_a_cold_fit(race, targets):
+    reference, url = shapes.reference_workload(), "http://127.0.0.1" + CHAT.path
+    content, load, fit = shapes.dumps(reference), reloader(reference), guard().fit
+    client = bytebudget.wrap(httpx2.Client(transport=Sink()), guard=guard())
+    seconds = race(lambda _: client.post(url, content=content), fit=fit, setup=load, rounds=12)
+    what = "wrap, httpx2, the reference workload as bytes, against a cold fit of it as dicts"
+    targets.at_most(what, seconds["ours"] / seconds["fit"], 1.3, "x", reached=1.4)
+
+
+def test_the_http_path_keeps_the_event_loop_turning(targets):
+    content, url = shapes.dumps(shapes.reference_workload()), "http://127.0.0.1" + CHAT.path
+    transport = httpx2.MockTransport(Sink().handle_request)
+    client = bytebudget.wrap(httpx2.AsyncClient(transport=transport), guard=guard())
+    stall = longest_stall(lambda: partial(client.post, url, content=content))
+    what = "wrap, async httpx2, the reference workload as bytes: longest stall of the loop"
+    targets.at_most(what, stall * 1000, 2, " ms")

@@ -83,8 +83,12 @@ def test_compression(name, race, targets, gains):
         if SIMD:  # The targets are for the default install.
             targets.note("compress_image, against pillow-simd", geometric_mean(pillow), "×")
             return
-        targets.at_least("compress_image, against Pillow", geometric_mean(pillow), 2, "×")
-        targets.at_least("compress_image, against libvips", geometric_mean(libvips), 1.5, "×")
+        targets.at_least(
+            "compress_image, against Pillow", geometric_mean(pillow), 2, "×", reached=4.8
+        )
+        targets.at_least(
+            "compress_image, against libvips", geometric_mean(libvips), 1.5, "×", reached=1.75
+        )
         targets.at_least("compress_image, worst PSNR less Pillow's", min(decibels), -1, " dB")
 
 

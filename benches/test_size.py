@@ -28,10 +28,12 @@ SHAPES = {
     "clustered_escapes": 40,
     "many_messages": 6,
 }
+# How many memchr passes `measure` has been brought down to, where that is not about 1.3.
+PASSES = {"code": 1.7, "many_messages": 3.5}
 CHAT = Schema(nests=["content"], media_types=["image_url"], marker_keys=["cache_control"])
 
 
-def surveyed(request):
+def indexed(request):
     return index(request["messages"], CHAT, False, (",", ":"))
 
 
@@ -56,6 +58,10 @@ class Shape:
         sweep()
         return msgspec.json.decode(self.body)
 
+    def memchr(self, request):
+        """One pass over as many bytes, which is the least that reading them all can take."""
+        assert self.body.find(0) < 0
+
 
 @pytest.fixture(scope="module", params=SHAPES)
 def shape(request):
@@ -68,7 +74,14 @@ def measure_speedups():
 
 
 def test_speed(shape, race, targets, measure_speedups):
-    seconds = race(measure, setup=shape.fresh, estimate=estimate, survey=surveyed, orjson=by_orjson)
+    seconds = race(
+        measure,
+        setup=shape.fresh,
+        estimate=estimate,
+        index=indexed,
+        orjson=by_orjson,
+        memchr=shape.memchr,
+    )
     name, request = shape.name, shape.fresh()
     assert measure(request) == len(shape.body)
     assert 0.99 <= estimate(request) / len(shape.body) <= 1.05
@@ -78,7 +91,12 @@ def test_speed(shape, race, targets, measure_speedups):
     speedup = {key: seconds["orjson"] / value for key, value in seconds.items()}
     targets.at_least(f"{name}: estimate against orjson", speedup["estimate"], SHAPES[name], "x")
     targets.at_least(f"{name}: measure against orjson", speedup["ours"], 3, "x")
-    targets.at_least(f"{name}: cold survey against orjson", speedup["survey"], 1, "x")
+    targets.at_least(f"{name}: cold index against orjson", speedup["index"], 1, "x")
+
+    passes = seconds["ours"] / seconds["memchr"]
+    targets.at_most(
+        f"{name}: measure against one memchr pass", passes, 2, "x", PASSES.get(name, 1.3)
+    )
 
     measure_speedups[name] = speedup["ours"]
     if len(measure_speedups) == len(SHAPES):
@@ -110,8 +128,8 @@ def test_extra_memory(shape, targets):
     assert extra_memory(by_json, shape.fresh()) > 40e6, "the gauge must see an encoder's buffer"
     sizing = max(extra_memory(function, shape.fresh()) for function in (measure, estimate))
     targets.at_most(f"{shape.name}: extra memory", sizing / 1e6, 1, " MB")
-    surveying = extra_memory(surveyed, shape.fresh())
-    targets.note(f"{shape.name}: survey's memory, results included", surveying / 1e6, " MB")
+    indexing = extra_memory(indexed, shape.fresh())
+    targets.note(f"{shape.name}: index's memory, results included", indexing / 1e6, " MB")
 
 
 def longest_wait(function, request):
@@ -137,7 +155,7 @@ def longest_wait(function, request):
 def test_other_threads_keep_running(shape, targets):
     wait = max(
         min(longest_wait(function, shape.fresh()) for _ in range(5))
-        for function in (measure, surveyed)
+        for function in (measure, indexed)
     )
     targets.at_most(f"{shape.name}: longest wait of another thread", wait * 1e3, 2, " ms")
 
@@ -150,17 +168,17 @@ def test_small_request(race, targets):
         rounds=50,
         calls=200,
         estimate=estimate,
-        survey=surveyed,
+        index=indexed,
         orjson=by_orjson,
     )
     targets.at_least("4 KB: measure against orjson", seconds["orjson"] / seconds["ours"], 1, "x")
     speedup = seconds["orjson"] / seconds["estimate"]
     targets.at_least("4 KB: estimate against orjson", speedup, 1, "x")
-    targets.note("4 KB: warm survey", seconds["survey"] * 1e6, " µs")
+    targets.note("4 KB: warm index", seconds["index"] * 1e6, " µs")
 
 
-def test_warm_survey(race, targets):
+def test_warm_index(race, targets):
     request = shapes.reference_workload()
-    assert len(surveyed(request).media) == 54
-    seconds = race(lambda: surveyed(request), rounds=50)
-    targets.note("reference_workload: warm survey", seconds["ours"] * 1e3, " ms")
+    assert len(indexed(request).media) == 54
+    seconds = race(lambda: indexed(request), rounds=50)
+    targets.note("reference_workload: warm index", seconds["ours"] * 1e3, " ms")

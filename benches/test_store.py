@@ -40,7 +40,7 @@ def test_a_small_call_s_work_in_memory_against_encoding_the_call(race, targets):
 
     seconds = race(work, peer=lambda: json.dumps(SMALL_CALL), calls=2000)
     what = "the memory store's part in a small call, against json.dumps of it"
-    targets.at_most(what, seconds["ours"] / seconds["peer"], 0.25, "x")
+    targets.at_most(what, seconds["ours"] / seconds["peer"], 0.25, "x", reached=0.2)
 
 
 @shared
@@ -60,7 +60,7 @@ def test_ten_times_the_keys(race, targets, request, any_store):  # noqa: F811
     store, few, many = any_store(), keys(2000), keys(20_000)
     seconds = race(lambda: store.get(many), peer=lambda: store.get(few), calls=2)
     what = f"{request.node.callspec.id}: ten times the keys"
-    targets.at_most(what, seconds["ours"] / seconds["peer"], 15, "x")
+    targets.at_most(what, seconds["ours"] / seconds["peer"], 15, "x", reached=11)
 
 
 @pytest.mark.parametrize("size", EACH_SIZE)

@@ -1,10 +1,7 @@
 //! Any text can be read as base64, and reading a file at an offset agrees with decoding it all.
 #![no_main]
 
-#[path = "../../rust/image/source.rs"]
-mod source;
-
-use source::{Source, decode, encode, payload_start};
+use bytebudget_core::source::{Source, decode, encode, payload_start};
 
 fn all_of(source: Source) -> Vec<u8> {
     (0..).map_while(|at| source.byte(at)).collect()

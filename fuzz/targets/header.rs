@@ -1,10 +1,7 @@
 //! A file has the same header raw and as base64.
 #![no_main]
 
-#[path = "../../rust/image/header.rs"]
-mod header;
-#[path = "../../rust/image/source.rs"]
-mod source;
+use bytebudget_core::{header, source};
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     header::from_base64(file);

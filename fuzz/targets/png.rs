@@ -1,14 +1,7 @@
 //! A damaged PNG gives an error or a picture of the size asked for, and never a panic.
 #![no_main]
 
-#[path = "../../rust/image/png.rs"]
-mod codec;
-#[path = "../../rust/image/raster.rs"]
-mod raster;
-#[path = "../../rust/image/scale.rs"]
-mod scale;
-#[path = "../../rust/image/scanlines.rs"]
-mod scanlines;
+use bytebudget_raster::png as codec;
 
 /// Makes each chunk's checksum right, so that a change gets past it.
 fn sign(file: &mut [u8]) -> Option<()> {
@@ -18,9 +11,7 @@ fn sign(file: &mut [u8]) -> Option<()> {
         let (chunk, after) =
             after.split_at_mut_checked(u32::from_be_bytes(*length) as usize + 4)?;
         let (checksum, after) = after.split_first_chunk_mut()?;
-        let mut crc = flate2::Crc::new();
-        crc.update(chunk);
-        (*checksum, rest) = (crc.sum().to_be_bytes(), after);
+        (*checksum, rest) = (crc32fast::hash(chunk).to_be_bytes(), after);
     }
 }
 

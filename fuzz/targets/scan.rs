@@ -1,17 +1,10 @@
 //! Sizes agree with serde_json at every width, and sampling stays inside its text.
 #![no_main]
 
-#[path = "../../rust/escapes.rs"]
-mod escapes;
-#[path = "../../rust/sample.rs"]
-mod sample;
-#[path = "../../rust/text.rs"]
-mod text;
-#[path = "../../rust/tokens.rs"]
-mod tokens;
+use bytebudget_core::{sample, tokens};
 
-use escapes::{Encoded, encoded};
-use text::Text;
+use bytebudget_core::escapes::{Encoded, encoded};
+use bytebudget_core::text::Text;
 
 fn expected(code_point: u32) -> Encoded {
     let Some(character) = char::from_u32(code_point) else {

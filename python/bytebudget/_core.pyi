@@ -121,7 +121,7 @@ class Blob:
     def __getitem__(self, key: slice, /) -> str: ...
     def __eq__(self, value: object, /) -> bool: ...
 
-def read_json(body: bytes, /) -> tuple[Any, list[list[tuple[int, int]]]]:
+def read_json(body: bytes, /, two_threads: bool = True) -> tuple[Any, list[list[tuple[int, int]]]]:
     """`body` as plain data and blobs; and for each entry of its root, where its items lie.
 
     Raises RequestError if it is malformed, too deep, or has a key twice in one object.

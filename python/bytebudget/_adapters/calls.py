@@ -1,5 +1,6 @@
 """What every adapter needs to hand a call to the engine."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -30,6 +31,8 @@ _WHY_UNREAD = {
     "streamed": "is uploaded as a stream",
     "not_json": "is not strict JSON, is nested too deeply or has a key twice",
 }
+_CORES = os.cpu_count() or 1
+"""With only two, an event loop would wait milliseconds for one while both are hashing."""
 LIGHT_BYTES = 200_000
 _LIGHT_MESSAGES = 200
 """Within these two, reading a request is quicker than a trip to a thread."""
@@ -101,9 +104,11 @@ def endpoint_of(
     )
 
 
-def read_body(context: Context, content: bytes | bytearray) -> RawRequest | None:
+def read_body(
+    context: Context, content: bytes | bytearray, beside_a_loop: bool = False
+) -> RawRequest | None:
     try:
-        return RawRequest(bytes(content))
+        return RawRequest(bytes(content), two_threads=_CORES > 2 or not beside_a_loop)
     except RequestError:
         warn_unguarded(context, "not_json")
         return None

@@ -60,7 +60,7 @@ def wrap(original: Any, context: Context) -> Any:
     async def aguarded(request: Any, **how: Any) -> Any:
         if not is_readable(request):
             return await unguarded(request, **how)
-        read = partial(calls.read_body, context, request.content)
+        read = partial(calls.read_body, context, request.content, beside_a_loop=True)
         raw = await off_loop(read) if len(request.content) > calls.LIGHT_BYTES else read()
         return await run(calls.asend, request, raw, how)
 

@@ -1,5 +1,6 @@
 """Carrying out a flow's effects. The async driver differs only where something waits."""
 
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -173,6 +174,8 @@ class AsyncDriver(Driver):
         try:
             effect = resume()
             while not isinstance(effect, _ON_THE_LOOP) and (may_block or not self._blocks(effect)):
+                if may_block and isinstance(effect, Load) and not effect.local:
+                    time.sleep(0)  # between indexing and planning, the loop gets the GIL
                 effect = self._step(flow, effect)
         except StopIteration as done:
             return _Done(done.value)

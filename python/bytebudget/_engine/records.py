@@ -29,9 +29,11 @@ def load(call: Call, observer: Observer, to_send: bool) -> Flow[CallState]:
     lookup = Lookup.of(call)
     cuts = lookup.cuts
     if lookup.is_long:
-        cuts = lookup.cuts_needed(call, (yield Load(lookup.keys, local=True)))
+        cuts = lookup.cuts_needed(call, (yield Load(lookup.keys, local=True)), cuts[:1])
     found = yield Load(lookup.keys + checkpoint_keys(call, cuts))
-    if lookup.is_long and (more := set(lookup.cuts_needed(call, found)).difference(cuts)):
+    if lookup.is_long and (
+        more := set(lookup.cuts_needed(call, found, lookup.cuts)).difference(cuts)
+    ):
         found |= yield Load(checkpoint_keys(call, more))
     state = state_from(call, lookup, found, to_send, time.time())
     if state.last and state.last.checkpoint and not state.checkpoint and lookup.is_long:

@@ -49,10 +49,10 @@ class Lookup(NamedTuple):
     def is_long(self) -> bool:
         return len(self.cuts) > _RECENT_CUTS
 
-    def cuts_needed(self, call: Call, found: Found) -> list[int]:
+    def cuts_needed(self, call: Call, found: Found, if_unknown: list[int]) -> list[int]:
         last = _last(call, _records(call, self.ends[:_UNDER_ANY_PROMPT], found))
         if last is None:
-            return self.cuts
+            return if_unknown
         return self.cuts[:_RECENT_CUTS] + ([last.checkpoint[0]] if last.checkpoint else [])
 
 

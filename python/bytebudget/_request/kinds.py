@@ -58,9 +58,9 @@ class RawRequest(Request):
 
     is_serialised = True
 
-    def __init__(self, given: bytes) -> None:
+    def __init__(self, given: bytes, two_threads: bool = True) -> None:
         self.given = given
-        self.body, self._spans = _core.read_json(given)
+        self.body, self._spans = _core.read_json(given, two_threads)
 
     def render(self, sent: Index, is_edited: bool, budget: int) -> Any:
         """An index has the size of compact JSON. Looser JSON stays so only while there is room."""

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
 
-use crate::scan::{Content, Facts, scan};
+use crate::scan::{Content, Facts, WORTH_A_THREAD, scan_as_found};
 use crate::text::Text;
 use crate::{MAX_DEPTH, MAX_VALUES};
 
@@ -72,37 +72,43 @@ impl fmt::Display for Error {
     }
 }
 
-pub fn read(body: &[u8]) -> Result<Document<'_>, Error> {
-    let mut reader = Reader {
-        body,
-        jiter: Jiter::new(body).with_allow_inf_nan(), // so that the error can name them
-        offset: 0,
-        is_file_key: false,
-        document: Document::default(),
-    };
-    reader.run()?;
-    let mut document = reader.document;
-    let blobs = document.tokens.iter().filter_map(|token| match token {
-        Token::Blob(range) => Some(Content {
-            text: Text::Ucs1(&body[range.clone()]),
-            is_bytes: false,
-        }),
-        _ => None,
-    });
-    document.blobs = scan(&blobs.collect::<Vec<_>>());
+pub fn read(body: &[u8], two_threads: bool) -> Result<Document<'_>, Error> {
+    let (document, blobs) =
+        scan_as_found(two_threads && body.len() >= WORTH_A_THREAD, |found_blob| {
+            let mut reader = Reader {
+                body,
+                jiter: Jiter::new(body).with_allow_inf_nan(), // so that the error can name them
+                offset: 0,
+                is_file_key: false,
+                found_blob,
+                document: Document::default(),
+            };
+            reader.run().map(|()| reader.document)
+        });
+    let (mut document, mut blobs) = (document?, blobs.into_iter());
+    // Only the scan has seen all of each, and so shows which are ASCII.
+    for token in &mut document.tokens {
+        if let Token::Blob(range) = token {
+            match blobs.next() {
+                Some(facts) if facts.size.ascii == range.len() as u64 => document.blobs.push(facts),
+                _ => *token = Token::Str(Cow::Borrowed(&body[range.clone()])),
+            }
+        }
+    }
     Ok(document)
 }
 
-struct Reader<'a> {
+struct Reader<'a, 'b> {
     body: &'a [u8],
     jiter: Jiter<'a>,
     /// Where in `body` the data of `jiter` starts.
     offset: usize,
     is_file_key: bool,
+    found_blob: &'b mut dyn FnMut(Content<'a>),
     document: Document<'a>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> Reader<'a, '_> {
     /// Keeps its own stack, so that depth costs none of the thread's.
     fn run(&mut self) -> Result<(), Error> {
         // For each open container, whether it is a dict, and where it starts.
@@ -186,12 +192,18 @@ impl<'a> Reader<'a> {
         self.with(|jiter| jiter.known_number_bytes(peek).map(drop))?;
         let bytes = &self.body[start..self.position()];
         let written = String::from_utf8_lossy(bytes);
-        if bytes.iter().all(|&byte| byte == b'-' || byte.is_ascii_digit()) {
+        if bytes
+            .iter()
+            .all(|&byte| byte == b'-' || byte.is_ascii_digit())
+        {
             return Ok(written.parse().map_or(Token::Literal(bytes), Token::Int));
         }
         match written.parse::<f64>() {
             Ok(float) if float.is_finite() => Ok(Token::Float(float)),
-            _ => Err(Error::Invalid(format!("{written:.40} is not finite"), start)),
+            _ => Err(Error::Invalid(
+                format!("{written:.40} is not finite"),
+                start,
+            )),
         }
     }
 
@@ -206,8 +218,9 @@ impl<'a> Reader<'a> {
             && self.is_file_key
             && bytes.len() >= SMALLEST_BLOB
             && (Text::Ucs1(bytes).is_data_uri() || Text::Ucs1(bytes).is_base64())
-            && bytes.is_ascii()
         {
+            let (text, is_bytes) = (Text::Ucs1(bytes), false);
+            (self.found_blob)(Content { text, is_bytes });
             return Ok(Token::Blob(start + 1..start + 1 + bytes.len()));
         }
         Ok(Token::Str(text))
@@ -268,7 +281,7 @@ mod tests {
     #[test]
     fn spans_are_those_of_the_items_of_each_entry() {
         let body = br#"{"a": 1, "b": [ {"c": []} ,"\udc97", [2] ], "d": []}"#;
-        let spans = read(body).unwrap().spans;
+        let spans = read(body, true).unwrap().spans;
         let items: Vec<_> = spans[1].iter().map(|span| &body[span.clone()]).collect();
         assert_eq!(items, [&br#"{"c": []}"#[..], br#""\udc97""#, b"[2]"]);
         assert_eq!((spans.len(), spans[0].len(), spans[2].len()), (3, 0, 0));
@@ -279,7 +292,7 @@ mod tests {
         let long = "iVBO".repeat(SMALLEST_BLOB);
         let blobs = |key, text: &str| {
             let body = format!(r#"{{"{key}": "{text}"}}"#);
-            read(body.as_bytes()).unwrap().blobs.len()
+            read(body.as_bytes(), true).unwrap().blobs.len()
         };
         assert_eq!(blobs("data", &long), 1);
         assert_eq!(blobs("text", &long), 0);
@@ -298,8 +311,11 @@ mod tests {
             "[] []",
             "\"\\udc97",
         ] {
-            assert!(read(body.as_bytes()).is_err(), "{body}");
+            assert!(read(body.as_bytes(), true).is_err(), "{body}");
         }
-        assert!(matches!(read(&[b'['; MAX_DEPTH + 1]), Err(Error::TooDeep)));
+        assert!(matches!(
+            read(&[b'['; MAX_DEPTH + 1], true),
+            Err(Error::TooDeep)
+        ));
     }
 }

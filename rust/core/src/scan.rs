@@ -1,6 +1,8 @@
 //! The one pass over long strings, which hashes and sizes each piece while it is in the cache.
 
+use std::panic::resume_unwind;
 use std::sync::Mutex;
+use std::sync::mpsc::channel;
 use std::thread;
 
 use crate::digest::{self, Digest};
@@ -28,29 +30,46 @@ pub struct Content<'a> {
 pub const WORTH_A_THREAD: usize = 400_000;
 
 pub fn scan(contents: &[Content]) -> Vec<Facts> {
-    let mut pieces = Vec::with_capacity(contents.len());
-    for &content in contents {
-        let cut = content.text.pieces();
-        pieces.extend(cut.map(|text| (Content { text, ..content }, Facts::default())));
-    }
-    let work = |(piece, facts): &mut (Content, Facts)| {
-        facts.hash = digest::hash_piece(piece.text);
-        if piece.is_bytes {
-            facts.tokens = tokens::in_base64(piece.text.len());
-        } else {
-            facts.size = encoded(piece.text);
-            facts.tokens = tokens::in_text(piece.text);
-            facts.has_surrogate = piece.text.has_surrogate();
-        }
-    };
-    if stored_bytes(contents) < WORTH_A_THREAD {
-        pieces.iter_mut().for_each(work);
-    } else {
-        on_two_threads(&mut pieces, work);
-    }
+    let is_long = stored_bytes(contents) >= WORTH_A_THREAD;
+    let ((), facts) = scan_as_found(is_long, |found| contents.iter().copied().for_each(found));
+    facts
+}
 
+/// Scans all that `search` finds, in order. A second thread starts on it while the search goes on.
+pub fn scan_as_found<'a, T>(
+    is_long: bool,
+    search: impl FnOnce(&mut dyn FnMut(Content<'a>)) -> T,
+) -> (T, Vec<Facts>) {
+    let (sender, receiver) = channel::<(usize, Content)>();
+    let receiver = Mutex::new(receiver);
+    let drain = || -> Vec<(usize, Facts)> {
+        let pieces = std::iter::from_fn(|| receiver.lock().ok()?.recv().ok());
+        pieces
+            .map(|(number, piece)| (number, scan_piece(piece)))
+            .collect()
+    };
+    let (mut contents, mut count) = (Vec::new(), 0);
+    let (result, mut pieces) = thread::scope(|scope| {
+        // If no thread can be started, this one does it all.
+        let helper = is_long.then(|| thread::Builder::new().spawn_scoped(scope, drain));
+        let result = search(&mut |content| {
+            contents.push(content);
+            for text in content.text.pieces() {
+                let _ = sender.send((count, Content { text, ..content }));
+                count += 1;
+            }
+        });
+        drop(sender);
+        let mut pieces = drain();
+        if let Some(Ok(helper)) = helper {
+            pieces.extend(helper.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        }
+        (result, pieces)
+    });
+
+    pieces.sort_by_key(|&(number, _)| number);
     let mut rest = pieces.as_slice();
-    let join = |&Content { text, is_bytes }: &Content| {
+    let join = |Content { text, is_bytes }| {
         let own;
         (own, rest) = rest.split_at(text.pieces().count());
         let own = || own.iter().map(|(_, facts)| facts);
@@ -62,7 +81,25 @@ pub fn scan(contents: &[Content]) -> Vec<Facts> {
             has_surrogate: own().any(|facts| facts.has_surrogate),
         }
     };
-    contents.iter().map(join).collect()
+    (result, contents.into_iter().map(join).collect())
+}
+
+fn scan_piece(Content { text, is_bytes }: Content) -> Facts {
+    let hash = digest::hash_piece(text);
+    if is_bytes {
+        let tokens = tokens::in_base64(text.len());
+        return Facts {
+            hash,
+            tokens,
+            ..Facts::default()
+        };
+    }
+    Facts {
+        hash,
+        size: encoded(text),
+        tokens: tokens::in_text(text),
+        has_surrogate: text.has_surrogate(),
+    }
 }
 
 pub fn stored_bytes(contents: &[Content]) -> usize {

@@ -56,12 +56,17 @@ type Spans = Vec<Vec<(usize, usize)>>;
 
 /// `body` as plain data; and for each entry of its root, where that entry's items lie.
 #[pyfunction]
-#[pyo3(signature = (body, /))]
-pub fn read_json<'py>(body: &Bound<'py, PyBytes>) -> PyResult<(Bound<'py, PyAny>, Spans)> {
+#[pyo3(signature = (body, /, two_threads = true))]
+pub fn read_json<'py>(
+    body: &Bound<'py, PyBytes>,
+    two_threads: bool,
+) -> PyResult<(Bound<'py, PyAny>, Spans)> {
     let (py, bytes) = (body.py(), body.as_bytes());
     let timer = GilTimer::new(py);
     let document = timer
-        .run(bytes.len() >= WORTH_A_THREAD, || json::read(bytes))
+        .run(bytes.len() >= WORTH_A_THREAD, || {
+            json::read(bytes, two_threads)
+        })
         .map_err(|error| RequestError::new_err(error.to_string()))?;
     let mut blobs = document.blobs.into_iter();
     let mut builder = Builder::default();
