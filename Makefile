@@ -5,16 +5,19 @@ VENV ?= .venv
 export VIRTUAL_ENV := $(abspath $(VENV))
 BIN := $(VIRTUAL_ENV)/bin
 
-.PHONY: all demo test test-rust lint bench setup
+.PHONY: all demo test test-heavy test-rust lint bench setup
 
-all: lint test-rust test
+all: lint test-rust test test-heavy
 
 demo: $(BIN)/uv  ## A real SDK behind a capped gateway: bare, then wrapped
 	@$(BIN)/uv pip install --quiet --group demo --editable .
 	@$(BIN)/python examples/screenshot_agent.py
 
 test: setup
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto -m "not (heavy or slow)"
+
+test-heavy: setup  ## Forty screenshots through every client, many workers, and a real model
+	$(BIN)/pytest -q -n auto -m "heavy and not slow"
 
 lint: setup
 	$(BIN)/ruff check
@@ -31,8 +34,11 @@ test-rust: $(BIN)/uv
 bench: setup  ## Prints each target beside what was measured
 	$(BIN)/pytest -q benches --benchmark-quiet $(ARGS)
 
-setup: $(BIN)/uv  ## A release build of the core, rebuilt when the Rust changes
+setup: $(VENV)/.ready  ## A release build of the core, rebuilt when the Rust changes
+
+$(VENV)/.ready: $(BIN)/uv pyproject.toml Cargo.toml Cargo.lock $(shell find rust -type f)
 	@$(BIN)/uv pip install --quiet --group dev --editable .
+	@touch $@
 
 $(BIN)/uv:
 	@echo "Setting up $(VENV) and building the Rust core; the first time takes a minute or two."

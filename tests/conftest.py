@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -14,6 +15,15 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    gc.disable()  # the SDKs' imports make a million objects, and none of them is garbage
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(params=WIRES, ids=repr)

@@ -20,6 +20,7 @@ from tests.support.wires import CHAT, png, words
 
 pytestmark = [
     pytest.mark.servers,
+    pytest.mark.heavy,
     pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux and glibc"),
 ]
 

@@ -49,6 +49,7 @@ def converse(pools, store, namespace, steps=range(1, STEPS + 1), **how):
 
 
 @pytest.mark.servers
+@pytest.mark.heavy
 def test_four_workers_send_what_one_does(redis_server, gateway):
     gateway.limit, store = LIMIT, redis_server.url
     with workers() as pools:
@@ -64,6 +65,7 @@ def test_four_workers_send_what_one_does(redis_server, gateway):
 
 
 @pytest.mark.servers
+@pytest.mark.heavy
 @pytest.mark.degrades
 def test_every_call_is_answered_when_redis_is_killed_midway(redis_server, gateway):
     gateway.limit, half = LIMIT, STEPS // 2

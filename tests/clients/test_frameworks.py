@@ -136,6 +136,7 @@ def agent_of(gateway, steps, size):
     return lambda: png(size, next(numbers))
 
 
+@pytest.mark.heavy
 @runs
 @streamed_or_not
 @in_loop

@@ -8,7 +8,7 @@ import pytest
 from tests.support.real_servers import ANY_WORDS, llama_server, nginx
 from tests.support.wires import ANTHROPIC, CHAT, RESPONSES, words
 
-pytestmark = pytest.mark.servers
+pytestmark = [pytest.mark.servers, pytest.mark.heavy]
 
 
 @pytest.fixture

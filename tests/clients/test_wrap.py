@@ -202,6 +202,7 @@ async def forty_screenshots(kind, gateway, size, stream):
     assert gateway.summaries
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", PLAIN + OTHERS, ids=repr)
 @streamed_or_not
 @in_loop
@@ -209,6 +210,7 @@ async def test_forty_screenshots_behind_16_mib(kind, stream, gateway):
     await forty_screenshots(kind, gateway, MiB if kind in PLAIN else SCREENSHOT, lambda n: stream)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", CLOUDS, ids=repr)
 @in_loop
 async def test_forty_screenshots_on_a_cloud_with_every_other_call_streamed(kind, gateway):

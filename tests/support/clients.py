@@ -6,6 +6,7 @@ import json
 import os
 import re
 import socket
+import ssl
 import warnings
 from collections.abc import Callable
 from contextlib import asynccontextmanager
@@ -111,6 +112,8 @@ def gateway(monkeypatch, tmp_path):
         return resolve(host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    # Each new client would spend 20 ms on certificates that plain HTTP does not need.
+    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *_, **__: None)
     monkeypatch.setattr(google.auth, "default", lambda *_, **__: (Static(), "test-project"))
     for name in list(os.environ):
         own = re.match("(OPENAI|ANTHROPIC|AZURE|GOOGLE|GEMINI|AWS)_(?!.*(DISABLE|FILE))", name)

@@ -8,7 +8,7 @@ import struct
 import threading
 import time
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
@@ -173,6 +173,10 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def handle(self):
+        with suppress(ConnectionResetError):  # a client that was killed
+            super().handle()
+
     def do_POST(self):
         provider, path = self.server.provider, self.path.partition("?")[0]
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -209,6 +213,8 @@ class Handler(BaseHTTPRequestHandler):
             "Content-Type", "text/html" if text.startswith("<") else "application/json"
         )
         self.send_header("Content-Length", str(len(text.encode())))
+        if status >= 500:
+            self.send_header("Retry-After-Ms", "1")  # or the SDKs sleep a second between tries
         self.end_headers()
         self.wfile.write(text.encode())
 

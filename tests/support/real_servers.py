@@ -66,7 +66,7 @@ def nginx(upstream, folder):
 
 
 ANY_WORDS = "root ::= [A-Za-z ,.]{20,60}"
-TAGGED = 'root ::= "<summary>" ([a-z]{2,7} " "){8,12} "</summary>"'
+TAGGED = 'root ::= "<summary>The page is not fixed, says " [a-z]{3,7} ".</summary>"'
 
 
 def llama_server(context, grammar=TAGGED):

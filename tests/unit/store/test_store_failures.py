@@ -197,6 +197,8 @@ DISK = """
 import logging, resource, sqlite3, subprocess
 from contextlib import closing, suppress
 from bytebudget import Guard, SettingsError
+from bytebudget._store import front
+front._RETRY = (0.02, 0.1)
 logging.basicConfig(format="%(levelname)s %(message)s")
 path = os.path.join(folder, "store.db")
 def run(*command):
