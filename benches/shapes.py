@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 
 from PIL import Image
 
-FOUNDING_BYTES = 50_390_000
+REFERENCE_BYTES = 50_390_000
 SIZE = 50_000_000
 
 
@@ -82,7 +82,7 @@ def reference_workload():
     parameters = {"type": "object", "properties": {"click": {"type": "array"}}}
     tool = {"type": "function", "function": {"name": "browser", "parameters": parameters}}
     request = {"model": "gpt-5", "messages": [*messages, last], "tools": [tool]}
-    missing = FOUNDING_BYTES - len(dumps(request))
+    missing = REFERENCE_BYTES - len(dumps(request))
     last["content"] = ("Please go on. " * missing)[:missing]
     return request
 

@@ -29,13 +29,13 @@ def keys(count):
 
 
 def test_a_small_call_s_work_in_memory_against_encoding_the_call(race, targets):
-    store, wanted, trace, entry = Store(), keys(19), Kind.CALL + os.urandom(32), call(chat(5))
+    store, wanted, record, entry = Store(), keys(19), Kind.CALL + os.urandom(32), call(chat(5))
     store.put(wanted[0], b"summary")
-    wanted.append(trace)
+    wanted.append(record)
 
     def work():
         store.get(wanted)
-        store.put(trace, b"trace")
+        store.put(record, b"record")
         record(store, entry)
 
     seconds = race(work, peer=lambda: json.dumps(SMALL_CALL), calls=2000)
@@ -48,7 +48,7 @@ def test_writing_behind_against_waiting(race, targets, request, any_store):  # n
     store, entry = any_store(), call(chat(5))
 
     def work():
-        store.put(Kind.CALL, b"trace")
+        store.put(Kind.CALL, b"record")
         record(store, entry)
 
     seconds = race(work, peer=lambda: (work(), store.flush()), calls=20)

@@ -102,7 +102,7 @@ class Learning(NamedTuple):
             after = self.lower("window", tokens)
         if after and tokens <= (after.settings.window or 0):
             # By our count it fitted. Either the reply's allowance takes up the rest, which will
-            # last, or the estimate was low, which the next reported count mends.
+            # last, or the estimate was low, which the next reported count corrects.
             room = max(1, guess(tokens, accepted_values(state, "window")))
             lasts = bool(state.anchored_tokens(sent)) or state.settings.strategy == "offload"
             after = after.knowing(call.index, room=room, output_cap=output_cap if lasts else None)

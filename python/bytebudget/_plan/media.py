@@ -130,7 +130,7 @@ def plan_media(
         notice("repair", "refused", "Left out {} images or files that would be refused", refused),
         notice("cut", "paste", "Left out {} attachments that cannot fit", eviction.unseen),
         notice("inline", "remote", "Inlined {} remote images", inlined),
-        *(notice("repair", why, f"Mended {{}} images: {why}", m) for why, m in reasons.items()),
+        *(notice("repair", why, f"Repaired {{}} images: {why}", m) for why, m in reasons.items()),
     ]
     if scaled_at:
         what = "With {} images, earlier ones were scaled to a lower pixel cap"
