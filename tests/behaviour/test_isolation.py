@@ -273,3 +273,25 @@ def test_one_conversation_is_one_witness_however_it_varies(variant):
     for n in range(4):
         guard.send(variant(n), Provider(limit=22_000))
     assert goes_untouched(guard, CHAT, conversation(CHAT, 1))
+
+
+def test_stray_rejections_do_not_bind_below_a_small_request_that_was_accepted(events):
+    guard = Guard(on_event=events.append)
+    guard.send(CHAT.request(CHAT.agent(5, text=1000)), Provider())
+    for user in range(1, 4):
+        request = CHAT.request(CHAT.agent(3, text=1000, task=f"Task {user}", first=100 * user))
+        with suppress(Rejection):
+            guard.send(request, Provider(limit=len(CHAT.dumps(request)) - 1))
+    assert len(events.of("recover")) == 3
+    assert not events.of("warning", "learned_limit")
+
+
+def test_another_users_opening_does_not_pass_for_a_change_of_prompt():
+    guard, provider = Guard(limit=200_000), Provider()
+    messages = [CHAT.user("Fix the checkout page.")]
+    for prompt in ("You work for Alice.", "You work for Bob."):
+        guard.send(CHAT.request(messages, prompt), provider)
+    for number in range(14):
+        messages = messages + CHAT.step(number, "ok", CHAT.image(png(10_000, number)))
+        guard.send(CHAT.request(messages, "You work for Alice."), provider)
+    assert [b"Alice" in got.body for got in provider.summaries] == [True]

@@ -18,7 +18,17 @@ from hypothesis import strategies as st
 
 from tests.support.clients import entered, in_loop, kinds, listed, settled
 from tests.support.provider import Rejection, aws_chunk, aws_event, server_sent
-from tests.support.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES, images_in, text_in
+from tests.support.wires import (
+    ANTHROPIC,
+    BEDROCK,
+    CHAT,
+    GEMINI,
+    RESPONSES,
+    b64,
+    images_in,
+    png,
+    text_in,
+)
 
 LIMIT = 100_000
 CHAT_URL = "/v1/chat/completions"
@@ -331,3 +341,33 @@ def test_send_follows_boto3_and_requests_streams(gateway):
     with guard.send(request, lambda r: requests.post(url, json=r, stream=True)) as response:
         assert "Done." in str(list(response.iter_lines()))
     assert [row.output_tokens for row in gateway.recorded()] == [9, 9]
+
+
+def test_a_file_in_an_unknown_field_keeps_users_apart(client, gateway):
+    for user in range(2):
+        request = CHAT.request(CHAT.agent(60, text=2000), attachment={"data": b64(png(3000, user))})
+        client.post(CHAT_URL, json=request).raise_for_status()
+        summaries = len(gateway.summaries)
+        gateway.received.clear()
+        assert summaries
+
+
+def test_a_data_uri_in_place_of_an_address_is_fitted(client, gateway):
+    source = {"type": "url", "url": f"data:image/png;base64,{b64(png(9000))}"}
+    request = large(ANTHROPIC)
+    request["messages"][0] = {"role": "user", "content": [{"type": "image", "source": source}]}
+    client.post("/v1/messages", json=request).raise_for_status()
+    assert len(gateway.received[-1].body) <= LIMIT
+
+
+@pytest.mark.degrades
+def test_a_body_that_is_too_deep_to_write_goes_as_it_came():
+    request, sent = large(), []
+    request["messages"][4]["nested"] = "here"
+    content = CHAT.dumps(request).replace(b'"here"', b"[" * 990 + b"]" * 990)
+    transport = httpx.MockTransport(lambda got: sent.append(got.content) or httpx.Response(200))
+    with bytebudget.wrap(
+        httpx.Client(transport=transport), limit=LIMIT, strategy="offload"
+    ) as http:
+        http.post(f"http://127.0.0.1{CHAT_URL}", content=content)
+    assert sent == [content]

@@ -526,6 +526,7 @@ def test_invoke_model_takes_each_models_own_format(wire, gateway):
     client = bytebudget.wrap(boto3.client("bedrock-runtime"), guard=gateway.guard(limit=LIMIT))
     request = {k: v for k, v in wire.request(screenshots(wire)).items() if "model" not in k}
     reply = client.invoke_model(modelId="m", body=io.BytesIO(wire.dumps(request)))
+    reply["body"].set_socket_timeout(5)
     assert "Done." in b"".join(reply["body"].iter_chunks(16)).decode()
     embedding = json.dumps({"inputText": "x" * 2 * LIMIT})
     client.invoke_model(modelId="titan", body=embedding)["body"].read()

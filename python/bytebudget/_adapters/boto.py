@@ -87,4 +87,5 @@ def open_reply(reply: Any, send: Send, is_async: bool) -> Opened:
     # The whole of `invoke_model`'s reply is on its way by now.
     content = stream._raw_stream.read()
     stream._raw_stream = BytesIO(content)
+    stream.set_socket_timeout = lambda timeout: None  # no socket is left to wait for
     return Opened(reply, events_in(content))

@@ -50,10 +50,10 @@ def _exchange(context: Context, call: Call, state: CallState, observer: Observer
     prepare = partial(_prepare, context, call, observer, state.settings)
     plan = Plan(state, call.index, call.index) if state.is_light else (yield from prepare(state))
     for sends_left in reversed(range(MAX_SENDS)):
+        plan, body = _render(call, plan, observer)
         state, sent = plan.state, plan.sent
         if not state.is_light:
             yield from records.announce(call, plan, observer)
-        body = call.request.render(sent, sent is not call.index, state.settings.budget)
         outcome: Outcome = yield Send(body, hold=state.is_at_risk(sent))
         if isinstance(outcome, Accepted):
             observer.accepted(call, plan, body)
@@ -104,6 +104,15 @@ def _prepare(
         return planner.untouched(call, state)
 
 
+def _render(call: Call, plan: Plan, observer: Observer) -> tuple[Plan, object]:
+    try:
+        is_edited = plan.sent is not call.index
+        return plan, call.request.render(plan.sent, is_edited, plan.state.settings.budget)
+    except Exception as error:
+        observer.warn_once(events.unreadable(error))
+        return planner.untouched(call, plan.state), call.request.given
+
+
 def _recover(
     call: Call, state: CallState, sent: Index, failure: Failure, sends_left: int, observer: Observer
 ) -> Flow[Recovery]:
@@ -134,10 +143,7 @@ def _record(
         elif not call.endpoint.fits_only:
             tokens = recording.input_tokens(state, sent, format, usage)
             record = recording.accepted(call, state, sent, tokens)
-            if state.is_light:
-                yield records.save(call, state, record)
-            else:
-                yield from records.finish(call, state, record, observer, sent)
+            yield from records.finish(call, state, record, observer, sent)
             if STRATEGIES[state.settings.strategy].in_background:
                 yield from summaries.roll_if_due(context, call, plan, response.reply(), observer)
         observer.end_span(call, plan, format, usage)

@@ -58,7 +58,7 @@ def announce(call: Call, plan: Plan, observer: Observer) -> Flow[None]:
 
 
 def save(call: Call, state: CallState, record: CallRecord | None) -> Save:
-    return Save(recording.call_records(call, state, record), (), recording.concerned(call, state))
+    return Save(recording.call_records(call, record), (), recording.concerned(call, state))
 
 
 def finish(
@@ -69,7 +69,7 @@ def finish(
     accepted: Index | None = None,
 ) -> Flow[None]:
     """Save the call's own record, and what it has shown of the endpoint."""
-    keys, now, records = call.keys, time.time(), recording.call_records(call, state, record)
+    keys, now, records = call.keys, time.time(), recording.call_records(call, record)
     found = yield Load([keys.high_water, keys.limits], local=True)
     if accepted and record:
         measures = measures_of(accepted, state.settings, record.tokens)

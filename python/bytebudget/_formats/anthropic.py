@@ -94,7 +94,7 @@ class Anthropic(Format):
         if part.get("type") not in ("image", "document"):
             return [unnamed_media(path, part, size)]
         source = part.get("source") or {}
-        name = part.get("title") or source.get("url") or source.get("file_id")
+        name = str(part.get("title") or source.get("url") or source.get("file_id") or "") or None
         media = Media(path, part, size, part["type"], None, source.get("media_type"), name)
         if source.get("type") == "content":
             return self._nested(media, source.get("content"))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from bytebudget._core import Schema, measure
 from bytebudget._formats.draft import Draft, Json, Path, dig, without
-from bytebudget._formats.media import Media
+from bytebudget._formats.media import Data, Media
 from bytebudget.errors import RequestError
 
 Role = Literal["system", "user", "model", "tool"]
@@ -344,7 +344,7 @@ def _is_setting(key: str) -> bool:
 
 def _holds_text(value: object) -> bool:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return isinstance(value, str) or any(map(_holds_text, items))
+    return isinstance(value, Data) or any(map(_holds_text, items))
 
 
 def _values_at(value: object, keys: tuple[str, ...]) -> Iterator[object]:

@@ -17,6 +17,8 @@ from bytebudget._plan.triggers import Cause
 from bytebudget._request.index import Index
 
 _LIGHT_BYTES = 16_000
+_LIGHT_TOKENS = 2048
+"""The smallest window that a server has by default."""
 
 
 class Applied(NamedTuple):
@@ -92,7 +94,7 @@ def is_light(call: Call, nothing_stored_below: float) -> bool:
         return False
     tokens = settings.trigger_ratio * (settings.window or inf)  # a token takes a byte at least
     room = min(settings.budget / 2, (settings.trigger_bytes or inf) / 2, tokens)
-    return index.bytes < room and not index.has_surrogate
+    return index.bytes < room and index.total_tokens < _LIGHT_TOKENS and not index.has_surrogate
 
 
 def plan(call: Call, state: CallState) -> Planning[Plan]:

@@ -124,12 +124,10 @@ def plan_records(call: Call, plan: Plan) -> tuple[Records, Sequence[bytes]]:
     return records, call.keys.checkpoints(used.cut)[: 2 if used.cause else 1]
 
 
-def call_records(call: Call, state: CallState, record: CallRecord | None) -> Records:
+def call_records(call: Call, record: CallRecord | None) -> Records:
     if record is None:
         return {}
-    keys = [call.keys.any_call(call.length)]
-    if not state.is_light:  # whose record has nothing that another's could displace
-        keys.append(call.keys.own_call(call.length))
+    keys = [call.keys.any_call(call.length), call.keys.own_call(call.length)]
     if record.parts:
         keys.append(call.keys.rejected(call.length - 1))
     return dict.fromkeys(keys, encode(record))

@@ -17,7 +17,6 @@ from bytebudget._request.index import Index
 
 _SAFE_TOKENS = 1000
 """No window is smaller."""
-_SMALLEST_REAL_WINDOW = 2048
 
 
 class Failed(NamedTuple):
@@ -89,8 +88,7 @@ class CallState(Struct, frozen=True, kw_only=True):
 
     def is_at_risk(self, sent: Index) -> bool:
         """Whether the request is larger than any that the endpoint has taken of late."""
-        safe = _SMALLEST_REAL_WINDOW if self.is_light else _SAFE_TOKENS
-        if sent.bytes < safe or (tokens := self.tokens(sent)) < safe:
+        if self.is_light or (tokens := self.tokens(sent)) < _SAFE_TOKENS:
             return False
         taken = self.high_water
         return sent.bytes > taken.get("limit", 0) or tokens > (taken.get("window") or tokens)

@@ -170,8 +170,12 @@ impl<'a> Reader<'a, '_> {
                 Jiter::next_key
             },
         );
-        let Some(key) = self.with(|jiter| Ok(step(jiter)?.map(|key| kept(body, key))))? else {
-            return Ok(false);
+        let before = self.position();
+        let key = match step(&mut self.jiter).map(|key| key.map(|key| kept(body, key))) {
+            Ok(Some(key)) => key,
+            Ok(None) => return Ok(false),
+            Err(error) if is_about_a_surrogate(&error) => return self.literal_key(before),
+            Err(error) => return Err(self.explained(&error)),
         };
         self.is_file_key = FILE_KEYS.iter().any(|name| name.as_bytes() == &*key);
         self.document.tokens.push(Token::Str(key));
@@ -236,9 +240,26 @@ impl<'a> Reader<'a, '_> {
                 None => return Err(Error::Invalid("a string has no end".into(), start)),
             }
         }
-        self.offset = end + 1;
-        self.jiter = Jiter::new(&self.body[self.offset..]);
+        self.resume_at(end + 1);
         Ok(Token::Literal(&self.body[start..self.offset]))
+    }
+
+    /// The same for the first key after `before`, with its colon.
+    fn literal_key(&mut self, before: usize) -> Result<bool, Error> {
+        let gap = self.body[before..].iter().take_while(|&&byte| byte != b'"');
+        let key = self.literal_string(before + gap.count())?;
+        self.document.tokens.push(key);
+        let rest = self.body[self.offset..].iter();
+        let colon = self.offset + rest.take_while(|byte| b" \t\r\n".contains(byte)).count();
+        if self.body.get(colon) != Some(&b':') {
+            return Err(Error::Invalid("expected `:`".into(), colon));
+        }
+        self.resume_at(colon + 1);
+        Ok(true)
+    }
+
+    fn resume_at(&mut self, offset: usize) {
+        (self.offset, self.jiter) = (offset, Jiter::new(&self.body[offset..]));
     }
 
     fn position(&self) -> usize {

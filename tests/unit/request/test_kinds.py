@@ -26,7 +26,9 @@ VALUES = st.recursive(
     | st.sampled_from([b64(png(3000)), b64(png(3000)) + "é", f"data:a/b;base64,{'A' * 3000}"]),
     lambda inner: (
         st.lists(inner, max_size=3)
-        | st.dictionaries(st.sampled_from(["data", "url", "text", "é\n"]), inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(["data", "url", "text", "é\n", "\ud83d"]), inner, max_size=3
+        )
     ),
     max_leaves=6,
 )
