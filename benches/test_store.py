@@ -29,13 +29,13 @@ def keys(count):
 
 
 def test_a_small_call_s_work_in_memory_against_encoding_the_call(race, targets):
-    store, wanted, record, entry = Store(), keys(19), Kind.CALL + os.urandom(32), call(chat(5))
+    store, wanted, key, entry = Store(), keys(19), Kind.CALL + os.urandom(32), call(chat(5))
     store.put(wanted[0], b"summary")
-    wanted.append(record)
+    wanted.append(key)
 
     def work():
         store.get(wanted)
-        store.put(record, b"record")
+        store.put(key, b"record")
         record(store, entry)
 
     seconds = race(work, peer=lambda: json.dumps(SMALL_CALL), calls=2000)
