@@ -64,7 +64,7 @@ class Options(TypedDict, total=False):
     mid_loop_tokens: bool
     summary_model: str | None
     summary_tokens: int
-    images: Literal["repair", "compress", "off"]
+    images: Literal["auto", "repair", "compress", "off"]
     image_threshold: Size
     image_target: Size
     inline_urls: bool

@@ -65,12 +65,14 @@ def test_a_small_conversation_gets_no_extra_call_and_the_same_bytes(wire):
 
 
 @pytest.mark.parametrize("settings", [{}, {"limit": "50MB"}], ids=["no settings", "a limit"])
-def test_the_reference_workload_gets_its_answer_cold(settings):
+@pytest.mark.parametrize(("images", "summaries"), [("auto", 0), ("repair", 1)])
+def test_the_reference_workload_gets_its_answer_cold(settings, images, summaries):
     provider, request = Provider(limit=50 * MB), reference_workload()
-    reply = Guard(**settings).send(request, provider)
+    reply = Guard(**settings, images=images).send(request, provider)
     assert reply["choices"][0]["message"]["content"] == "Done."
-    assert (len(provider.summaries), provider.refused) == (1, [])
+    assert (len(provider.summaries), provider.refused) == (summaries, [])
     assert len(provider.calls[0].body) < 2 * MB
+    assert summaries or len(images_in(provider.calls[0].request)) == 54
 
 
 def test_the_reference_workload_grown_step_by_step_never_meets_the_cap(events):
@@ -81,7 +83,7 @@ def test_the_reference_workload_grown_step_by_step_never_meets_the_cap(events):
         asked.append(request["messages"])
         return CHAT.reply(tagged(), 0, 0)
 
-    guard = Guard(limit="50MB", on_event=events.append)
+    guard = Guard(limit="50MB", images="repair", on_event=events.append)
     for end in [i for i, m in enumerate(messages) if m["role"] == "assistant"] + [len(messages)]:
         request = {**whole, "messages": messages[:end]}
         guard.send(request, call)

@@ -152,7 +152,7 @@ def test_an_image_is_processed_once_and_not_at_all_if_it_is_offloaded(encodes):
     messages = CHAT.agent(0)
     for n in range(12):
         messages += CHAT.step(n, "ok", CHAT.image(save(noise(200, 200, seed=1000 + n))))
-    guard = Guard(max_image_bytes=50_000, limit=300_000, strategy="offload")
+    guard = Guard(max_image_bytes=50_000, limit=300_000, strategy="offload", images="repair")
     fitted = guard.fit(CHAT.request(messages))
     assert len(encodes) == len(images_in(fitted.request)) < 12
     assert guard.fit(json.loads(CHAT.dumps(CHAT.request(messages)))).request == fitted.request

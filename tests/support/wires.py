@@ -25,18 +25,27 @@ def require(condition, message):
 
 
 @lru_cache(256)
-def png(size, seed=0, width=1280, height=800):
-    """A valid PNG of about `size` bytes: a blank picture, padded with a private chunk."""
+def png(size, seed=0, width=1280, height=800, still=False):
+    """A valid PNG of about `size` bytes: a blank picture, padded with a private chunk.
+
+    It has a second frame, so that re-encoding leaves it alone and it keeps its weight. A `still`
+    one loses its padding to that.
+    """
 
     def chunk(kind, data):
         return (
             struct.pack(">I4s", len(data), kind) + data + struct.pack(">I", zlib.crc32(kind + data))
         )
 
-    head = b"\x89PNG\r\n\x1a\n" + chunk(
-        b"IHDR", struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0)
-    )
-    head += chunk(b"IDAT", zlib.compress(bytes((-(-width // 8) + 1) * height)))
+    def frame(number, *size):
+        return chunk(b"fcTL", struct.pack(">5I2H2x", number, *size, 0, 0, 1, 1))
+
+    pixels = chunk(b"IDAT", zlib.compress(bytes((-(-width // 8) + 1) * height)))
+    if not still:
+        pixels = chunk(b"acTL", struct.pack(">2I", 2, 0)) + frame(0, width, height) + pixels
+        pixels += frame(1, 1, 1) + chunk(b"fdAT", struct.pack(">I", 2) + zlib.compress(bytes(2)))
+    head = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0))
+    head = b"\x89PNG\r\n\x1a\n" + head + pixels
     padding = random.Random(seed).randbytes(max(8, size - len(head) - 24))
     return head + chunk(b"paDd", padding) + chunk(b"IEND", b"")
 

@@ -16,6 +16,7 @@ MiB = 2**20
 
 DEFAULT_BUDGET = 40 * MiB
 """What a request may weigh when no limit is known."""
+TRIGGER_SHARE = 0.8
 
 Count = Annotated[int, Meta(ge=0, lt=2**53)]
 Positive = Annotated[int, Meta(gt=0, lt=2**53)]
@@ -63,7 +64,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     summary_tokens: Positive = 8192
 
     # Images
-    images: Literal["repair", "compress", "off"] = "repair"
+    images: Literal["auto", "repair", "compress", "off"] = "auto"
     image_threshold: Positive = 3 * MiB // 2
     image_target: Positive = 6 * MiB // 5
     inline_urls: bool = False
@@ -92,6 +93,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def budget(self) -> int:
         """The bytes up to which a request is never trimmed."""
         return self.limit - self.headroom if self.limit else DEFAULT_BUDGET
+
+    @property
+    def byte_trigger(self) -> int:
+        """The bytes at which a summary is due. 0 if that is only past the limit."""
+        return min(self.trigger_bytes, int(TRIGGER_SHARE * (self.limit or 2**60)))
 
 
 _TYPES = get_type_hints(Settings, include_extras=True)

@@ -24,9 +24,10 @@ from bytebudget._engine.effects import (
     T,
     Unblock,
 )
+from bytebudget._engine.lengths import encoded_lengths
 from bytebudget._media import work
 from bytebudget._observe.observer import Observer
-from bytebudget._plan.needs import Encode, Fetch
+from bytebudget._plan.needs import Encode, EncodeAhead, Fetch
 from bytebudget._plan.outcomes import Accepted, Failure, Outcome, Response
 from bytebudget.errors import CompactionError
 
@@ -90,9 +91,12 @@ class Driver:
                 return self.transport.send(effect)
             case OnComplete():
                 effect.listen(partial(self._complete, effect.flow))
+            case Encode() if effect.lengths_only:
+                return encoded_lengths(effect.images, store)
             case Encode():
-                encode = work.repaired_lengths if effect.lengths_only else work.repair_all
-                return encode(effect.images)
+                return work.Batch.of(effect.images).repaired()
+            case EncodeAhead():
+                work.Batch.of(effect.images).start()
             case Fetch():
                 fetch = work.downloaded_lengths if effect.lengths_only else work.download_all
                 return fetch(effect.urls, effect.settings, effect.scope, self._downloads)

@@ -16,7 +16,6 @@ from bytebudget._plan.recovery import MAX_SENDS, Recovery
 from bytebudget._plan.state import CallState
 from bytebudget._plan.summary.policy import is_due_now
 from bytebudget._request.endpoint import Endpoint
-from bytebudget._request.index import Index
 from bytebudget._request.kinds import Request
 
 
@@ -66,7 +65,7 @@ def _exchange(context: Context, call: Call, state: CallState, observer: Observer
             return outcome
 
         yield Unblock()
-        learned = yield from _recover(call, state, sent, outcome, sends_left, observer)
+        learned = yield from _recover(call, plan, outcome, sends_left, observer)
         if not (sends_left and learned.needs) or call.endpoint.fits_only:
             break
         # If the caller gives up during a summary, its retry should not start afresh.
@@ -114,12 +113,15 @@ def _render(call: Call, plan: Plan, observer: Observer) -> tuple[Plan, object]:
 
 
 def _recover(
-    call: Call, state: CallState, sent: Index, failure: Failure, sends_left: int, observer: Observer
+    call: Call, plan: Plan, failure: Failure, sends_left: int, observer: Observer
 ) -> Flow[Recovery]:
+    state, sent = plan.state, plan.sent
     try:
         if state.is_light:
             state = yield from records.load(call, observer, to_send=True)
-        learned = yield from recovery.recover(call, state, sent, failure, sends_left, time.time())
+        learned = yield from recovery.recover(
+            call, state, sent, plan.originals, failure, sends_left, time.time()
+        )
     except Exception as defect:
         observer.log_defect(defect)
         return Recovery(state)
@@ -136,7 +138,7 @@ def _record(
     try:
         format, usage = observer.complete(call, plan, response)
         if failure := response.rejection():  # too late to retry, so the next call is smaller
-            learned = yield from _recover(call, state, sent, failure, MAX_SENDS - 1, observer)
+            learned = yield from _recover(call, plan, failure, MAX_SENDS - 1, observer)
             state = recovery.giving_up(call, learned)
             record = recording.failed(call, state, is_late=True)
             yield from records.finish(call, state, record, observer)

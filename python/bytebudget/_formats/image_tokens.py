@@ -113,11 +113,21 @@ _RULES: list[tuple[list[str], _Rule]] = [
 ]
 _UNKNOWN = _Patches(32, 2048, 2500)
 
+# A guess will do for counting tokens, but not for giving up pixels. Open models are left out,
+# since each host scales for them in its own way.
+_DOCUMENTED = ["*claude*", "*gpt-4o*", "*gpt-4.1*", "*gpt-5", "*gpt-5-20*", "*gpt-5-mini*"]
+_DOCUMENTED += ["*gpt-5-nano*", "*gpt-5.[45]*", "*/o[13]*", "*o4-mini*", "*computer-use-preview*"]
+
 
 @lru_cache(256)
 def _rule(model: str) -> _Rule:
     found = (rule for names, rule in _RULES if matches(f"/{model}", (f"*{n}*" for n in names)))
     return next(found, _UNKNOWN)
+
+
+def is_size_known(model: str) -> bool:
+    """Whether the provider documents how it scales images for this very model."""
+    return matches(f"/{model}", _DOCUMENTED)
 
 
 def seen_size(model: str, width: int, height: int) -> Size:

@@ -2,17 +2,19 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from math import ceil
 from typing import TYPE_CHECKING, TypedDict, Unpack
+
+from msgspec.structs import replace
 
 from bytebudget._config.presets import preset_settings
 from bytebudget._config.settings import Settings, check_settings, show_size
 from bytebudget._forking import cached_property
 from bytebudget._formats.image_tokens import seen_size
 from bytebudget._media import recipe
-from bytebudget._media.faults import takes
+from bytebudget._media.faults import takes, takes_webp
 from bytebudget._media.header import Header, data_uri
 from bytebudget._media.recipe import Recipe, Size, fit, tightest
 from bytebudget._media.source import ImageInput, Source, Undecodable, content_bytes, open_source
@@ -202,7 +204,7 @@ def compress_under(source: Source, rules: Rules) -> CompressedImage:
             return _as_it_is(source)
         picture, full = source.decode(size)
         plan = _plan(picture, source, rules)
-        result = _avoid_growth(picture, plan, source)
+        result = _avoid_growth(picture, plan, source, allowed)
         if allowed and len(result.file) >= source.weight and source.whole():
             heavy = f"the image cannot be made smaller than {show_size(source.weight)}"
             return _as_it_is(source, None if small else heavy)
@@ -238,7 +240,8 @@ def _plan(picture: "Picture", source: Source, rules: Rules) -> Recipe:
     redrawn = sorted(picture.size) != sorted(source.size)
     header = source.header
     lossless = header is None or (header.format == "png" and (redrawn or header.animated))
-    return recipe.compression(picture.size, lossless, rules.settings, rules.ceiling)
+    webp = takes_webp(rules.settings.image_formats, rules.model)
+    return recipe.compression(picture.size, lossless, rules.settings, rules.ceiling, webp)
 
 
 def _tile(picture: "Picture", region: Region, source: Source, rules: Rules) -> CompressedImage:
@@ -248,8 +251,11 @@ def _tile(picture: "Picture", region: Region, source: Source, rules: Rules) -> C
     return _compressed(encode_to_size(picture, plan), region, source, plan)
 
 
-def _avoid_growth(picture: "Picture", plan: Recipe, source: Source) -> "Encoded":
-    """The first encoding that is no larger than the source's file, or else the smallest."""
+def _avoid_growth(picture: "Picture", plan: Recipe, source: Source, allowed: bool) -> "Encoded":
+    """The first encoding that is no larger than the source's file, or else the smallest.
+
+    Quality is given up for that only if the source is not `allowed` as it is.
+    """
     from bytebudget._media.encode import Encoded, encode_to_size
 
     def png(file: bytes | None) -> Iterator[Encoded]:
@@ -263,8 +269,11 @@ def _avoid_growth(picture: "Picture", plan: Recipe, source: Source) -> "Encoded"
             once = replace(plan, lossless=0, qualities=plan.qualities[:1], rounds=0, ceiling=None)
             yield encode_to_size(picture, once)
         yield (usual := encode_to_size(picture, plan))
-        if not plan.lossless:
+        if plan.lossless < source.weight:
             yield from png(picture.png(len(usual.file)))
+        if not allowed:
+            lower = replace(plan, lossless=0, target=source.weight, qualities=(65, 50), rounds=0)
+            yield encode_to_size(picture, lower)
 
     if source.header is None:
         return encode_to_size(picture, plan)

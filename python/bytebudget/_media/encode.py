@@ -28,7 +28,8 @@ def encode_to_size(picture: Picture, recipe: Recipe) -> Encoded:
     if lossless and "png" in recipe.formats and (file := picture.png(lossless)):
         return Encoded(file, "image/png", picture.size)
 
-    choices = ("webp",) * (transparent and webp) + ("jpeg", "webp", "png", "gif", "bmp")
+    first = ("webp",) if webp and (transparent or recipe.prefers_webp) else ()
+    choices = (*first, "jpeg", "webp", "png", "gif", "bmp")
     format = next((choice for choice in choices if choice in recipe.formats), None)
     if format is None:
         raise ImageError(f"pictures cannot be written as {' or '.join(recipe.formats)}")

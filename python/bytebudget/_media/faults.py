@@ -1,8 +1,11 @@
 """What a provider would reject in an image, and what to do about it, from its header alone."""
 
-from dataclasses import dataclass, replace
 from typing import Literal
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from bytebudget._config.presets import matches
 from bytebudget._config.settings import Settings
 from bytebudget._formats.media import Data
 from bytebudget._media import recipe
@@ -25,39 +28,44 @@ from bytebudget._media.recipe import (
     within,
 )
 
-Reason = Literal["label", "format", "bytes", "pixels", "compress", "suspect", "corrupt"]
+Reason = Literal["label", "format", "bytes", "pixels", "compress", "reencode", "suspect", "corrupt"]
 
 _HEIF = ("heic", "heif")
-_MODERN = (*_HEIF, "avif", "jxl", "jp2")
+MODERN_FORMATS = (*_HEIF, "avif", "jxl", "jp2")
 """Formats that some hosts take and that Pillow may be unable to read."""
+_WEBP_MODELS = ["*claude*", "*gemini*", "*gpt-[4-9]*", "*/o[134]*", "*computer-use-preview*"]
+"""Families that take WebP on each of their hosts."""
 _TEXT_BYTES = bytes([9, 10, 13, *range(32, 127), *range(128, 256)])
 _CUT_SHORT = (b"\x89PNG", b"\xff\xd8", b"GIF8", b"RIFF")
 
 
-@dataclass(frozen=True, slots=True)
-class Fault:
+class Fault(Struct, frozen=True, cache_hash=True):
     """What is wrong with an image, and all that `repair_image` needs to put it right."""
 
     reason: Reason
     planned: int
-    """The most base64 characters that the repaired image can have."""
+    """The most base64 characters that the repaired image can have. Unknown for "reencode"."""
     recipe: Recipe | None = None
     """None if the file is kept as it is. A suspect's is used only if it proves damaged."""
     mislabelled: bool = False
     untidy: bool = False
     """Whether its base64 is to lose its line breaks and gain its padding."""
+    looks_unscaled: bool = False
+    """Whether the recipe's size is the one at which the model would have seen it anyway."""
+    otherwise: "Fault | None" = None
+    """For "reencode", what to do if the image does not get clearly smaller."""
 
 
-@dataclass(frozen=True, slots=True)
-class Repaired:
+class Repaired(Struct, frozen=True):
     data: str | bytes
     """In the form that the image came in: a data URI, bare base64 or bytes."""
     media_type: str
     width: int
     height: int
     scale: float = 1.0
-    """The new size over the old."""
+    """The new size over the old, or 1 if the model cannot tell."""
     changed: bool = True
+    is_reencoded: bool = False
 
 
 _CORRUPT = Fault("corrupt", 0)
@@ -80,7 +88,7 @@ def diagnose(
     length = base64_length(data)
     if header is None:
         claimed = _subtype(label)
-        possible = claimed in _MODERN and _takes_format(claimed, settings)
+        possible = claimed in MODERN_FORMATS and _takes_format(claimed, settings)
         return None if length and possible else _CORRUPT
     format, width, height = header.format, header.width, header.height
     if past_pixel_limit(width, height):
@@ -88,7 +96,7 @@ def diagnose(
 
     edge = tightest(edge, settings.max_image_edge) if edge else settings.max_image_edge
     cap = settings.max_image_bytes
-    compressing = settings.images == "compress" and format not in _MODERN
+    compressing = settings.images == "compress" and format not in MODERN_FORMATS
     reason: Reason
     if not takes(header, settings):
         reason = "format"
@@ -117,15 +125,24 @@ def diagnose(
     return Fault(reason, encoded_length(ceiling), plan)
 
 
-def shrink(data: Data, header: Header | None, settings: Settings, planned: int) -> Fault:
-    """A fault whose repair squeezes an image into `planned` base64 characters."""
+def shrink(
+    data: Data, header: Header | None, settings: Settings, planned: int, start: Fault | None = None
+) -> Fault:
+    """A fault whose repair squeezes an image into `planned` base64 characters.
+
+    `start` is its re-encoding, if it has one: that was not enough, so this goes on from there.
+    """
     if header is None or past_pixel_limit(header.width, header.height):
         return _CORRUPT
     size = _size(header, settings, settings.max_image_edge)
     cap = max(0, min(planned, settings.max_image_bytes or planned, base64_length(data)))
     ceiling = _room(header, size, cap)
     plan = recipe.repair(size, False, settings.image_formats, ceiling)
-    return Fault("bytes", encoded_length(ceiling), plan)
+    if start and (tried := start.recipe):
+        lower = tuple(q for q in plan.qualities if q < tried.qualities[0]) or tried.qualities
+        plan = replace(tried, qualities=lower, target=ceiling, ceiling=ceiling)
+    looks_unscaled = bool(start and start.looks_unscaled)
+    return Fault("bytes", encoded_length(ceiling), plan, looks_unscaled=looks_unscaled)
 
 
 def suspect(data: Data, header: Header | None) -> Fault:
@@ -160,9 +177,19 @@ def takes(header: Header, settings: Settings) -> bool:
     return not refused and _takes_format(header.format, settings)
 
 
+def takes_webp(formats: tuple[str, ...] | None, model: str) -> bool:
+    """Whether the host or the model is known to. Some local servers do not."""
+    return matches(f"/{model}", _WEBP_MODELS) if formats is None else "webp" in formats
+
+
+def without_webp(settings: Settings) -> Settings:
+    formats = settings.image_formats or (*COMMON_FORMATS, *MODERN_FORMATS)
+    return replace(settings, image_formats=tuple(each for each in formats if each != "webp"))
+
+
 def _takes_format(format: str, settings: Settings) -> bool:
     if settings.image_formats is None:  # An unknown host gets the benefit of the doubt.
-        return format in COMMON_FORMATS or format in _MODERN
+        return format in COMMON_FORMATS or format in MODERN_FORMATS
     return format in settings.image_formats
 
 

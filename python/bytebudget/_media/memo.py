@@ -1,6 +1,6 @@
 """A cache for slow work: bounded in bytes, and safe to share between threads."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from threading import Lock
 from typing import Generic, TypeVar
@@ -38,6 +38,22 @@ class Memo(Generic[T]):
     def __contains__(self, key: Hashable) -> bool:
         with self._lock:
             return self._ready(key)
+
+    def peek(self, keys: Iterable[Hashable]) -> dict[int, T]:
+        """The values that are at hand, each by the number of its key."""
+        values, found = self._values, dict[int, T]()
+        with self._lock:
+            for number, key in enumerate(keys):
+                try:
+                    if self._usable(value := values[key]):
+                        found[number] = value
+                except KeyError:
+                    continue
+        return found
+
+    def keep(self, values: Mapping[Hashable, T]) -> None:
+        with self._lock:
+            self._values.update(values)
 
     def get(self, key: Hashable, make: Callable[[T | None], T]) -> T:
         """The value for `key`. `make` is given the one that is no longer usable, if any."""

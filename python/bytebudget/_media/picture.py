@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from io import BytesIO
+from typing import Any
 
 from PIL import Image, ImageStat
 
@@ -9,6 +10,8 @@ from bytebudget._core import Raster
 from bytebudget._media.recipe import Size
 
 _MODES = {1: "L", 3: "RGBX", 4: "RGBA"}
+# WebP's default method takes twice as long to save one byte in twenty.
+_EFFORT: dict[str, dict[str, Any]] = {"webp": {"method": 2}, "jpeg": {"optimize": True}}
 _BAND_PIXELS = 2**16
 _FAIR_SAMPLE = 16
 """With fewer rows than this, a sample says too little about the size of the whole."""
@@ -75,7 +78,7 @@ class Picture:
 
     def encode(self, format: str, quality: int) -> bytes:
         buffer, image = BytesIO(), self.image()
-        if image.mode == "RGBX" and format != "jpeg":
+        if image.mode == "RGBX" and format not in _EFFORT:
             image = image.convert("RGB")
-        image.save(buffer, format.upper(), quality=quality)
+        image.save(buffer, format.upper(), quality=quality, **_EFFORT.get(format, {}))
         return buffer.getvalue()

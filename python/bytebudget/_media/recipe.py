@@ -1,8 +1,9 @@
 """How a picture is to be encoded again, worked out from its header alone."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
 from functools import lru_cache
+
+from msgspec import Struct
 
 from bytebudget._config.settings import Settings
 
@@ -19,10 +20,10 @@ PATCHES = 2500
 PATCH = 32
 COMMON_FORMATS = ("png", "jpeg", "webp", "gif")
 _JPEG_EDGE = 65_500
+_SMALL_PNG = 32_000
 
 
-@dataclass(frozen=True, slots=True)
-class Recipe:
+class Recipe(Struct, frozen=True):
     """Sizes are bytes of the file, not of its base64."""
 
     size: Size
@@ -38,6 +39,8 @@ class Recipe:
     """How many times the sides may then shrink by 15% for the sake of `target`."""
     ceiling: int | None
     """The size that no result may pass, however far it must shrink."""
+    prefers_webp: bool = False
+    """Otherwise WebP is only for transparent pictures."""
 
 
 def past_pixel_limit(width: int, height: int) -> bool:
@@ -78,13 +81,18 @@ def file_size(length: int) -> int:
     return length // 4 * 3
 
 
-def compression(size: Size, lossless: bool, settings: Settings, ceiling: int | None) -> Recipe:
+def compression(
+    size: Size, lossless: bool, settings: Settings, ceiling: int | None, webp: bool = False
+) -> Recipe:
     """The rule of `compress_image`, for a picture that is to have `size`."""
     threshold, target = settings.image_threshold, settings.image_target
     if ceiling is not None:
         threshold, target = min(threshold, ceiling), min(target, ceiling)
     formats = settings.image_formats or COMMON_FORMATS
-    return Recipe(size, formats, threshold if lossless else 0, target, (80, 70, 60), 3, ceiling)
+    if webp:  # a PNG is worth having only where it is about as small
+        threshold = min(threshold, max(_SMALL_PNG, size[0] * size[1] // 10))
+    png = threshold if lossless else 0
+    return Recipe(size, formats, png, target, (80, 70, 60), 3, ceiling, webp)
 
 
 def repair(size: Size, lossless: bool, formats: tuple[str, ...] | None, ceiling: int) -> Recipe:

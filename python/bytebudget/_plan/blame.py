@@ -1,5 +1,7 @@
 """Which media to leave out when a rejection points at one item, whatever is wrong with it."""
 
+from collections.abc import Iterable, Mapping
+
 from msgspec.structs import replace
 
 from bytebudget._formats.media import Media
@@ -16,7 +18,13 @@ _MAX_REJECTED = 256
 
 
 def blame(
-    call: Call, state: CallState, sent: Index, fault: MediaFault, words: str, sends_left: int
+    call: Call,
+    state: CallState,
+    sent: Index,
+    originals: Mapping[str, str],
+    fault: MediaFault,
+    words: str,
+    sends_left: int,
 ) -> Planning[CallState | None]:
     """None if the fault can only be in an instruction or the user's newest message."""
     pool = [
@@ -27,6 +35,9 @@ def blame(
 
     def must_stay(media: Media) -> bool:
         return media.is_instruction or is_newest(sent, media, state.old_parts)
+
+    def ids_of(media: Iterable[Media]) -> list[str]:
+        return [originals.get(id, id) for id in map(notes.content_id, media)]
 
     free = [media for media in pool if not must_stay(media)]
     if fault.why == "unsupported":
@@ -39,18 +50,19 @@ def blame(
     if fault.why == "too_many":
         excess = len(pool) - (fault.figure or len(pool) // 2)
         can_go = [media for media in free if media.path[0] < sent.answered or not media.from_user]
-        return _leaving_out(call, state, can_go[: max(1, excess)], certainly=False)
+        return _leaving_out(call, state, ids_of(can_go[: max(1, excess)]), certainly=False)
 
     pool = _that_could_be(pool, fault)
     known = _named(pool, fault, words)
     if known := known or (yield from _broken(sent, [m for m in pool if not must_stay(m)])):
-        return None if any(map(must_stay, known)) else _leaving_out(call, state, known, True)
+        is_free = not any(map(must_stay, known))
+        return _leaving_out(call, state, ids_of(known), True) if is_free else None
     if not state.suspects:
         new = [media for media in pool if media.path[0] >= len(sent.messages) - _new(call, state)]
         # A file that was accepted before is sound, but an address can expire, the oldest first.
         remote = [media for media in pool if media.data is None and media.text is None]
         likely = remote or new if fault.why == "unreachable" else new[::-1] or remote
-        ids = (notes.content_id(media) for media in likely if not must_stay(media))
+        ids = ids_of(media for media in likely if not must_stay(media))
         state = replace(state, suspects=tuple(dict.fromkeys(ids)), cleared_suspects=0)
     return _next_suspects(call, state, sends_left, fault.why == "unreachable")
 
@@ -101,8 +113,6 @@ def _next_suspects(call: Call, state: CallState, sends_left: int, adding: bool) 
     return state.knowing(call.index, False, rejected_media=rejected)
 
 
-def _leaving_out(
-    call: Call, state: CallState, media: list[Media], certainly: bool
-) -> CallState | None:
-    rejected = (*state.overrides.rejected_media, *map(notes.content_id, media))[-_MAX_REJECTED:]
-    return state.knowing(call.index, certainly, rejected_media=rejected) if media else None
+def _leaving_out(call: Call, state: CallState, ids: list[str], certainly: bool) -> CallState | None:
+    rejected = (*state.overrides.rejected_media, *ids)[-_MAX_REJECTED:]
+    return state.knowing(call.index, certainly, rejected_media=rejected) if ids else None

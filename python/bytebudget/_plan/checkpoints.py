@@ -5,6 +5,7 @@ from itertools import groupby, pairwise
 from bytebudget._formats.draft import Json
 from bytebudget._plan.passes import Inputs, Notice, Rewrite
 from bytebudget._plan.quotes import LOST_INSTRUCTIONS, Quotes, room_for_quotes
+from bytebudget._plan.reencoding import expected_size
 from bytebudget._records.checkpoints import Checkpoint
 from bytebudget._request import notes
 from bytebudget._request.edits import Drop, Edit, Insert, Replace
@@ -23,7 +24,8 @@ def apply(history: Index, inputs: Inputs) -> Rewrite | None:
     start, cut = history.system_count, call.position(checkpoint.cut)
     since = min(len(history.messages), call.position(checkpoint.made_at))
     room = room_for_quotes(state).at_most(_left_for_quotes(history, inputs, checkpoint, since))
-    quotes, first = Quotes(history, room), min([*history.user_turns[:1], cut])
+    quotes = Quotes(history, room, state.settings if checkpoint.reencodes else None)
+    first = min([*history.user_turns[:1], cut])
     kept = {at for at in range(start, first) if history.roles[at] == "system"}
     kept.update(map(call.position, checkpoint.pinned))
     replaced = [at for at in range(first, cut) if at not in kept]
@@ -68,7 +70,8 @@ def _left_for_quotes(history: Index, inputs: Inputs, checkpoint: Checkpoint, end
     needed = history.fixed_weight(history.system_count) + history.text_weight(range(cut, end))
     for media in history.media:
         if media.from_user and cut <= media.path[0] < end:
-            needed += Weight(media.size, history.tokens_of(media))
+            size = expected_size(history, media, settings if checkpoint.reencodes else None)
+            needed += Weight(size, history.tokens_of(media))
     window = settings.window and int(settings.window / inputs.state.overrides.scale)
     cap = Weight.cap(settings.limit, window) * (1 - 4 * GRAIN)
     return cap.left_by(needed + history.weigh(checkpoint.summary))

@@ -30,6 +30,12 @@ SERVER_STATE = Event(
 OTHER_MODEL = Event(
     "warning", "summary_model", "summary_model is another model: it will miss the cache."
 )
+_NEXT_TRY = {
+    "image_format": " It may not take WebP, so the images are sent in another format.",
+    "outage": " So did the call before it, so the guard tries again if re-encoding helps.",
+}
+_REWRITES = ("many_images", "reencode")
+"""The repairs that change what earlier calls sent."""
 
 
 def of_plan(plan: Plan, is_compacted: bool) -> list[Event]:
@@ -40,7 +46,7 @@ def of_plan(plan: Plan, is_compacted: bool) -> list[Event]:
             if is_compacted and notice.kind == "checkpoint":
                 continue
             what, is_new = notice.what.format(notice.total), notice.since >= end
-            breaks_cache = notice.kind in ("offload", "drop") or notice.reason == "many_images"
+            breaks_cache = notice.kind in ("offload", "drop") or notice.reason in _REWRITES
             event = Event(
                 notice.kind,
                 notice.reason,
@@ -111,6 +117,10 @@ def rejected(before: CallState, recovery: Recovery, sent: Index, failure: Failur
     message = f"The provider {how} a request of {show_size(sent.bytes)} ({recovery.kind})."
     if recovery.kind == "suspected_size":
         message += f" So did the {OUTAGES} calls before it, so content is left out to try again."
+    if recovery.kind in _NEXT_TRY:
+        return Event(
+            "recover", recovery.kind, message + _NEXT_TRY[recovery.kind], bytes_before=sent.bytes
+        )
     keys = [limit.setting for limit in learned] or ["limit"]
     values = {key: value for key in keys if (value := getattr(settings, key)) is not None}
     if values:

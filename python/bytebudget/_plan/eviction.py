@@ -46,6 +46,10 @@ class Eviction:
     """Whether this call's newest image had to shrink or go."""
     unseen: list[Media] = field(default_factory=list)
     """The user's attachments that went before the model had seen them."""
+    in_vain: list[Media] = field(default_factory=list)
+    """The user's newest attachments, if nothing can make them fit."""
+    stopped_at: int = 0
+    """The end of the first call that reached `stop_at`. Nothing is decided from there on."""
 
 
 class _Gauge:
@@ -96,6 +100,7 @@ def plan_eviction(
     window: int | None,
     moved_on: Path = (),
     was_rejected: bool = False,
+    stop_at: int | None = None,
 ) -> Eviction:
     """Decide for the last call of `history`, by way of every call before it.
 
@@ -105,9 +110,10 @@ def plan_eviction(
         window: A cap on the estimated tokens.
         moved_on: The place before which an attachment that cannot fit may go unseen.
         was_rejected: Whether to give up what may go even if the request still does not fit.
+        stop_at: A size in bytes at which to stop, before anything is given up for bytes.
     """
     replay = _Replay(history, settings, growth, unwanted, moved_on)
-    result = replay.run(window, was_rejected)
+    result = replay.run(window, was_rejected, stop_at or inf)
     replay.gauges.clear()  # they refer back to it, and a cycle would keep the history in memory
     return result
 
@@ -134,8 +140,11 @@ class _Replay:
         self.left: dict[Media, int] = {}
         """The bytes that stay where each piece of media was."""
         self.gauges: list[_Gauge] = []
+        self.marker_bytes = sum(history.marker_sizes)
+        self.uncounted = 0
+        """The bytes that the gauge for them leaves out."""
 
-    def run(self, window: int | None, was_rejected: bool) -> Eviction:
+    def run(self, window: int | None, was_rejected: bool, stop_at: float) -> Eviction:
         history, unwanted = self.history, self.unwanted
         gauges = list(self._gauges(window))
         for media, why in unwanted.items():
@@ -144,7 +153,11 @@ class _Replay:
             gauge.discount({media: self._freed(gauge, media, False) for media in unwanted})
         self.result.out = {media: self._placeholder(media) for media in unwanted}
         # A cap that the whole history is within never took part in any decision.
-        self.gauges = [gauge for gauge in gauges if gauge.totals[-1] > gauge.cap]
+        self.gauges = [
+            gauge
+            for gauge in gauges
+            if gauge.totals[-1] > gauge.cap or self._reaches(gauge, len(history.messages), stop_at)
+        ]
         if not self.gauges:
             return self.result
         ends = [
@@ -165,6 +178,9 @@ class _Replay:
                         gauge.latest.append(number)
                     else:
                         self._queue(gauge, number, end)
+                if stop_at < inf and self._reaches(gauge, end, stop_at):
+                    self.result.stopped_at = end
+                    return self.result
                 if gauge.load(end) > gauge.cap:
                     self._batch(gauge, ends, call)
                 if gauge.load(end) > gauge.ceiling:
@@ -172,6 +188,16 @@ class _Replay:
         over = (gauge.name for gauge in self.gauges if gauge.load(ends[-1]) > gauge.cap)
         self.result.exceeded = [name for name in over if name not in ("limit", "window")]
         return self.result
+
+    def _reaches(self, gauge: _Gauge, end: int, size: float) -> bool:
+        """By its exact size, as a summary's trigger goes. A first call has only its limit."""
+        history, load = self.history, gauge.load(end)
+        if gauge.name != "limit":
+            return False
+        if not history.starts or end <= history.starts[0]:
+            return load > gauge.ceiling
+        markers = 0 if end == len(history.messages) else self.marker_bytes
+        return load > gauge.cap or load + self.uncounted - markers >= size
 
     def _queue(self, gauge: _Gauge, number: int, end: int) -> None:
         media = self.candidates[number]
@@ -227,11 +253,11 @@ class _Replay:
         sizes[: history.system_count] = [0] * history.system_count
         grain = max(1, settings.headroom // 2)
         base = fixed // grain * grain
-        uncounted = history.bytes - base - sum(sizes)
+        self.uncounted = history.bytes - base - sum(sizes)
         for media, change in self.growth.items():
             sizes[media.path[0]] += change
         # With no limit known, nothing says that protected media would be rejected.
-        ceiling = settings.limit - max(grain - 1, uncounted) if settings.limit else inf
+        ceiling = settings.limit - max(grain - 1, self.uncounted) if settings.limit else inf
         return _Gauge(
             "limit", sizes, self._saving, int(min(settings.budget, ceiling)), ceiling, base
         )
@@ -320,6 +346,8 @@ class _Replay:
             kept or gauge.name == "max_images"
         )
         if in_vain and not even_in_vain:
+            if gauge.name == "limit" and end == len(self.history.messages):
+                self.result.in_vain = kept
             return  # nothing that may go would help, so the provider decides
         self._shrink(gauge, kept, room, end, _SMALLEST_ATTACHMENT)
         room -= sum(self._gain(gauge, media) for media in kept)

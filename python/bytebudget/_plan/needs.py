@@ -18,6 +18,12 @@ class Encode(NamedTuple):
     """Answer with each one's base64 length, which is remembered for longer than the image."""
 
 
+class EncodeAhead(NamedTuple):
+    """Start on images that a later call is likely to need. Nothing waits for it."""
+
+    images: list[tuple[Data, Fault]]
+
+
 class Fetch(NamedTuple):
     """Download images. Answers with a data URI for each, or None for one that failed."""
 
@@ -28,5 +34,5 @@ class Fetch(NamedTuple):
     lengths_only: bool = False
 
 
-Need = Encode | Fetch
+Need = Encode | EncodeAhead | Fetch
 Planning: TypeAlias = Generator[Need, Any, T]

@@ -7,13 +7,16 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from bytebudget._formats.base import bare_base64
 from bytebudget._plan import cache_markers, checkpoints, cuts, repairs, rolling, triggers
 from bytebudget._plan.call import Call
-from bytebudget._plan.media import MediaPlan, plan_media, unwanted_in
+from bytebudget._plan.media import MediaPlan, plan_media
 from bytebudget._plan.needs import Planning
 from bytebudget._plan.passes import Inputs, Pass, Rewrite
 from bytebudget._plan.state import CallState
 from bytebudget._plan.triggers import Cause
+from bytebudget._request import notes
+from bytebudget._request.edits import SetImage
 from bytebudget._request.index import Index
 
 _LIGHT_BYTES = 16_000
@@ -40,6 +43,17 @@ class Plan(Struct, frozen=True):
     @property
     def tail_chars(self) -> int:
         return sum(applied.rewrite.tail_chars for applied in self.rewrites)
+
+    @property
+    def originals(self) -> dict[str, str]:
+        """For each image that the guard made, by content id, that of the caller's."""
+        edits = self.media.rewrite.edits if self.media else ()
+        return {
+            notes.id_of(data): notes.content_id(edit.media)
+            for edit in edits
+            if isinstance(edit, SetImage)
+            for data in (edit.data, bare_base64(edit.data))
+        }
 
 
 class Strategy(NamedTuple):
@@ -125,7 +139,7 @@ def plan_edits(history: Index, inputs: Inputs) -> Planning[Plan]:
 
 
 def _run_passes(history: Index, inputs: Inputs) -> Planning[Plan]:
-    call, state, rewrites = inputs.call, inputs.state, list[Applied]()
+    state, rewrites = inputs.state, list[Applied]()
 
     def after(history: Index, rewrite: Rewrite | None) -> Index:
         if rewrite is None:
@@ -138,8 +152,7 @@ def _run_passes(history: Index, inputs: Inputs) -> Planning[Plan]:
         history = after(history, text_pass(history, inputs))
     view, media = history, None
     if view.media:
-        unwanted = unwanted_in(view, inputs)
-        media = yield from plan_media(view, state.settings, inputs.window, unwanted, call.keys.seed)
+        media = yield from plan_media(view, inputs)
         history = after(history, media.rewrite)
     breaks_at = max((applied.rewrite.breaks_at for applied in rewrites), default=0)
     history = after(history, repairs.strip_thinking(history, inputs, breaks_at))

@@ -6,9 +6,10 @@ All of it is taken from the request on each call, so none of it is stored.
 from collections.abc import Iterable
 from math import inf
 
+from bytebudget._config.settings import TRIGGER_SHARE, Settings
 from bytebudget._formats.draft import Json, without
+from bytebudget._plan.reencoding import expected_size
 from bytebudget._plan.state import CallState
-from bytebudget._plan.triggers import TRIGGER_SHARE
 from bytebudget._request import notes
 from bytebudget._request.index import Index
 from bytebudget._request.weight import Weight
@@ -30,8 +31,10 @@ def room_for_quotes(state: CallState) -> Weight:
 class Quotes:
     """Hands out `room` in the order in which it is asked for."""
 
-    def __init__(self, history: Index, room: Weight) -> None:
+    def __init__(self, history: Index, room: Weight, reencoding: Settings | None = None) -> None:
         self.history, self.room = history, room
+        self.reencoding = reencoding
+        """The settings under which attached images are re-encoded, if they are."""
         self.lost_instructions = 0
         self.lost_requests = 0
         """Texts and attachments of the user's first and latest turns that were cut or left out."""
@@ -114,10 +117,12 @@ class Quotes:
         found: dict[int, list[str | Json]] = {}
         for number, (at, part) in enumerate(parts):
             kept: str | Json = part
-            if not self._take(Weight(apart.sizes[number], apart.tokens[number])):
+            size, item = apart.sizes[number], media.get(number)
+            size -= item.size - expected_size(apart, item, self.reencoding) if item else 0
+            if not self._take(Weight(size, apart.tokens[number])):
                 self.lost_requests += 1
                 kept = f"{notes.PREFIX} an attachment was {notes.TO_SAVE_ROOM}.]"
-                if item := media.get(number):
+                if item:
                     kept = notes.placeholder(item, notes.TO_SAVE_ROOM, 512)
                 if not self._take(history.weigh(kept)) and at in found:
                     continue

@@ -1,6 +1,6 @@
 """What a failed send teaches: from one state to the next, with no I/O."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -10,11 +10,12 @@ from bytebudget._plan.call import Call
 from bytebudget._plan.learning import Learning, accepted_values, conversation_id
 from bytebudget._plan.needs import Planning
 from bytebudget._plan.outcomes import Disconnected, Failure, Rejected
-from bytebudget._plan.state import CallState
+from bytebudget._plan.state import CallState, opens
 from bytebudget._records.limits import guess
 from bytebudget._rejections.classify import Refusal, classify_error, mentions
 from bytebudget._rejections.echoes import without_echo
 from bytebudget._rejections.media_faults import MediaFault, media_fault
+from bytebudget._request import notes
 from bytebudget._request.index import Index
 
 MAX_SENDS = 6
@@ -26,6 +27,8 @@ OUTAGES = 3
 _BYTES_A_TOKEN = 100
 """Text has about four. At this many, a request is nearly all media."""
 _FEW_TOKENS = 8000
+_OUTAGE_KINDS = ("outage", "suspected_size")
+_BAD_REQUEST = (400, 415, 422)
 
 Remedy = Literal["fewer bytes", "fewer tokens", "a change"]
 _REMEDIES: dict[str, Remedy] = {"body_too_large": "fewer bytes", "context_overflow": "fewer tokens"}
@@ -48,16 +51,26 @@ class Recovery(NamedTuple):
 
 
 def recover(
-    call: Call, state: CallState, sent: Index, failure: Failure, sends_left: int, now: float
+    call: Call,
+    state: CallState,
+    sent: Index,
+    originals: Mapping[str, str],
+    failure: Failure,
+    sends_left: int,
+    now: float,
 ) -> Planning[Recovery]:
-    """Learn what can be learned from the failure of `sent`."""
+    """Learn what can be learned from the failure of `sent`.
+
+    Args:
+        originals: For each image that the guard made, by content id, that of the caller's.
+    """
     is_largest = sent.bytes > max(_LARGE, *accepted_values(state, "limit"))
     if isinstance(failure, Disconnected):
-        return _after_outage(call, state, sent, is_largest)
+        return _after_outage(call, state, sent, is_largest, bool(originals))
     status, body = failure.status, _own_words(state, sent, failure)
     refusal = classify_error(status, body)
     if refusal is None and status == 502:
-        return _after_outage(call, state, sent, is_largest)
+        return _after_outage(call, state, sent, is_largest, bool(originals))
     if state.overrides.outages:
         state = state.knowing(call.index, outages=0)
 
@@ -69,8 +82,10 @@ def recover(
         kind, learned = "surrogate", state.knowing(call.index, rejects_surrogates=True)
     elif refusal and refusal.kind != "bad_image" and (limited := learning.limit()):
         kind, learned = learning.refusal.kind, limited
+    elif _may_be_about_webp(state, sent, originals, status, body, _fault(refusal, fault)):
+        kind, learned = "image_format", state.knowing(call.index, False, rejects_webp=True)
     elif (fault := _fault(refusal, fault)) and (
-        blamed := (yield from blame(call, state, sent, fault, str(body), sends_left))
+        blamed := (yield from blame(call, state, sent, originals, fault, str(body), sends_left))
     ):
         kind, learned = refusal.kind if refusal else "bad_media", blamed
     elif not refusal and is_largest and mentions("garbled", status, body):
@@ -92,7 +107,7 @@ def distrusting(call: Call, state: CallState, rejected: Index) -> CallState:
 
 
 def is_worth_sending(recovery: Recovery, rejected: Index, next: Index) -> bool:
-    if recovery.kind == "suspected_size" and recovery.state.summary_failure:
+    if recovery.kind in _OUTAGE_KINDS and recovery.state.summary_failure:
         return False  # that was this call's second send into an outage
     return recovery.is_met(rejected, next)
 
@@ -106,7 +121,7 @@ def better_error(recovery: Recovery) -> Failure | Exception | None:
 def giving_up(call: Call, recovery: Recovery) -> CallState:
     """Note that the caller has heard of the rejection, which shows a paste to be one."""
     state = recovery.state
-    if recovery.kind in ("", "suspected_size") or call.length in state.overrides.rejected_at:
+    if recovery.kind in ("", *_OUTAGE_KINDS) or call.length in state.overrides.rejected_at:
         return state
     return state.knowing(call.index, rejected_at=(*state.overrides.rejected_at[-2:], call.length))
 
@@ -147,12 +162,40 @@ def _strings(value: object) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _after_outage(call: Call, state: CallState, sent: Index, is_largest: bool) -> Recovery:
+def _may_be_about_webp(
+    state: CallState,
+    sent: Index,
+    originals: Mapping[str, str],
+    status: int | None,
+    body: Any,
+    fault: MediaFault | None,
+) -> bool:
+    """Until the guard's own WebP has passed once, it is the first suspect for a vague error."""
+    webps = [image for image in sent.images if image.header and image.header.format == "webp"]
+    if not webps or state.overrides.rejects_webp or state.settings.images == "off":
+        return False
+    if fault and fault.media_type:
+        return fault.media_type == "image/webp"
+    is_about_images = fault and "image" in fault.kinds and fault.why in ("invalid", "unsupported")
+    passed = max((record.sent for record in state.accepted if opens(record, sent)), default=0)
+    is_untried = webps[0].path[0] >= sent.system_count + passed
+    is_ours = any(notes.content_id(image) in originals for image in webps)
+    is_vague = not fault and status in _BAD_REQUEST and not classify_error(status, body)
+    return is_untried and is_ours and bool(is_about_images or is_vague)
+
+
+def _after_outage(
+    call: Call, state: CallState, sent: Index, is_largest: bool, is_reencoded: bool
+) -> Recovery:
     """A 502 or a closed connection is an outage, unless it goes on and on for one large body."""
     if not is_largest or state.suspects_size:
         return Recovery(state)
     before = state.overrides.outages
     state = replace(state.knowing(call.index, outages=before + 1), suspects_size=True)
+    can_reencode = state.settings.images == "auto" and sent.starts and sent.images
+    if 0 < before < OUTAGES and can_reencode and not is_reencoded:
+        state = state.knowing(call.index, certainly=False, reencoded_at=call.length)
+        return Recovery(state, "outage", "fewer bytes")
     if before < OUTAGES or state.summary_failure:
         return Recovery(state)
     limit = guess(sent.bytes >> (before - OUTAGES), ())

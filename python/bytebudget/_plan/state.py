@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from bytebudget import _core
 from bytebudget._config.settings import Settings
 from bytebudget._formats.draft import without
+from bytebudget._media.faults import without_webp
 from bytebudget._plan.outcomes import Failure
 from bytebudget._records.calls import NO_OVERRIDES, CallRecord, Overrides
 from bytebudget._records.checkpoints import Checkpoint
@@ -101,6 +102,8 @@ class CallState(Struct, frozen=True, kw_only=True):
         """With these fields of the overrides changed, and the settings that follow from them."""
         overrides = replace(self.overrides, **facts)
         settings = tightened(tightened(self.configured, self.shared), overrides.limits)
+        if overrides.rejects_webp:
+            settings = without_webp(settings)
         output_cap = history.format.max_output_tokens(history.envelope.fields)
         if overrides.room and output_cap >= (overrides.output_cap or 0):
             settings = tightened(settings, {"window": overrides.room})

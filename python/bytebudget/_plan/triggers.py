@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from bytebudget._config.settings import Settings
+from bytebudget._formats.media import Media
 from bytebudget._plan.media import MediaPlan
 from bytebudget._plan.state import CallState
 from bytebudget._request.index import Index
 
 QUIET_STEPS = 5
 """A conversation goes at least this many steps between summaries, if anything else will serve."""
-TRIGGER_SHARE = 0.8
 UNKNOWN_WINDOW = 128_000
 
 
@@ -52,7 +52,7 @@ def by_size(state: CallState, view: Index, sent: Index, media: MediaPlan | None)
         sizes = list(view.sizes)
         for item, growth in media.growth.items() if media else ():
             sizes[item.path[0]] += growth
-        fixed = view.envelope.bytes + _attached_bytes(view)
+        fixed = view.envelope.bytes + _attached_bytes(view, media.growth if media else {})
         passed["payload"] = trigger, _would_thrash(view, sizes, fixed, trigger.value, settings)
 
     tokens = state.tokens(sent) if settings.window else 0
@@ -71,19 +71,18 @@ def by_size(state: CallState, view: Index, sent: Index, media: MediaPlan | None)
 
 
 def _byte_trigger(settings: Settings, sent: Index) -> Trigger | None:
-    limit, configured = settings.limit, settings.trigger_bytes
-    if not configured:
+    limit, value = settings.limit, settings.byte_trigger
+    if not value:
         return Trigger(limit, "limit") if limit and sent.bytes > limit else None
-    if limit and int(TRIGGER_SHARE * limit) < configured:
-        return Trigger(int(TRIGGER_SHARE * limit), "limit")
-    return Trigger(configured, "trigger_bytes")
+    return Trigger(value, "trigger_bytes" if value == settings.trigger_bytes else "limit")
 
 
-def _attached_bytes(view: Index) -> int:
+def _attached_bytes(view: Index, growth: dict[Media, int]) -> int:
     """What the user attached would stay without a summary, and could not stay beside one."""
     turns = {view.call_of(at) for at in view.user_turns[:1] + view.user_turns[-1:]}
     attached = (media for media in view.media if media.from_user and media.path[0] < view.answered)
-    return sum(media.size for media in attached if view.call_of(media.path[0]) in turns)
+    kept = (media for media in attached if view.call_of(media.path[0]) in turns)
+    return sum(media.size + growth.get(media, 0) for media in kept)
 
 
 def _would_thrash(

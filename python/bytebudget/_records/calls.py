@@ -31,6 +31,9 @@ class Overrides(Struct, frozen=True, omit_defaults=True):
     unsupported: tuple[str, ...] = ()
     """The kinds of media that the model does not take."""
     rejects_surrogates: bool = False
+    rejects_webp: bool = False
+    reencoded_at: int = 0
+    """The call since which images are re-encoded, because an outage may have been about size."""
     outages: int = 0
     """How many calls in a row have met a 502 or a closed connection on the largest body yet."""
     cleared: int = 0

@@ -23,6 +23,8 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Replaced messages that stay all the same."""
     offloaded: tuple[tuple[int, str], ...] = ()
     """Media after the cut that had been offloaded already: position and content id."""
+    reencodes: bool = False
+    """Whether images were being re-encoded, as they then still are."""
     unseen_chars: int = 0
     unseen_media: int = 0
     """What its writer was not shown."""

@@ -27,7 +27,11 @@ def escaped(text: str) -> str:
 
 
 def content_id(media: Media) -> str:
-    return _core.digest(media.data or media.text or media.name or media.part)[:8].hex()
+    return id_of(media.data or media.text or media.name or media.part)
+
+
+def id_of(content: object) -> str:
+    return _core.digest(content)[:8].hex()
 
 
 def placeholder(media: Media, why: str, max_bytes: int) -> str:

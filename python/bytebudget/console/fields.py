@@ -59,7 +59,7 @@ FIELDS = {
         Field("max_images", "count", "images"),
         Field("max_image_bytes", "size"),
         Field("max_image_edge", "count", "pixels"),
-        Field("images", "choice", choices=("repair", "compress", "off")),
+        Field("images", "choice", choices=("auto", "repair", "compress", "off")),
         Field("strategy", "choice", choices=("compact", "offload", "rolling")),
         Field("trigger_bytes", "size"),
         Field("trigger_ratio", "percent"),

@@ -274,7 +274,7 @@ def test_a_provider_sets_formats_and_tighter_limits():
     assert compress_image(gif, provider="anthropic").data == gif
     for provider in ("openai", "gemini", "vertex"):
         assert_colours(result := compress_image(gif, provider=provider))
-        assert result.media_type == "image/jpeg"
+        assert result.media_type in ("image/png", "image/webp")
     assert compress_image(quadrants(2048, 100), provider="bedrock").width == 2000
 
 
@@ -384,3 +384,27 @@ def test_tiles_cover_a_tall_page_and_overlap(size, model, width):
 def test_a_short_image_is_one_tile():
     file = save(quadrants())
     assert [tile.data for tile in tile_image(file)] == [file]
+
+
+@pytest.mark.parametrize(
+    ("options", "format"),
+    [
+        ({"provider": "anthropic"}, "webp"),
+        ({"model": "claude-sonnet-4-5"}, "webp"),
+        ({"model": "gpt-5.6"}, "webp"),
+        ({"provider": "xai", "model": "gpt-5.6"}, "jpeg"),
+        ({"provider": "llama-cpp"}, "jpeg"),
+        ({}, "jpeg"),
+    ],
+    ids=str,
+)
+def test_the_lossy_step_uses_webp_where_that_is_known_to_pass(options, format):
+    result = compress_image(save(pictures.photo(2400, 1500), compress_level=1), **options)
+    assert (result.media_type, load(result.data).format) == (f"image/{format}", format.upper())
+
+
+@pytest.mark.parametrize("options", [{}, {"model": "claude-sonnet-4-5"}, {"provider": "openai"}])
+@pytest.mark.parametrize("mode", ["RGB", "P", "L"])
+def test_a_screenshot_never_grows(mode, options):
+    file = save(pictures.screenshot(2880, 1800, 2).convert(mode))
+    assert compress_image(file, **options).bytes_after <= len(file)

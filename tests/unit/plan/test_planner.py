@@ -63,6 +63,6 @@ def test_only_an_image_that_stays_is_asked_to_be_encoded():
 )
 def test_a_rejection_gives_a_new_state_and_leaves_the_old(status, body, setting, value):
     call, state = call_of(CHAT.agent(20, 20_000, text=4000))
-    learned = result(recover(call, state, call.index, Rejected(status, body), 5, now=0))
+    learned = result(recover(call, state, call.index, {}, Rejected(status, body), 5, now=0))
     assert getattr(learned.state.settings, setting) == value
     assert getattr(state.settings, setting) is None

@@ -259,7 +259,8 @@ request = {{"model": "m", "messages": [{{"role": "user", "content": "Hi."}}]}}
 assert Guard(store=path).send(request, lambda sent: sent) is request
 store = open_store(path)
 assert store.add(b"cnew", b"new") == b"new"
-assert store.get([b"cnew"]) and not store.flush()
+assert store.get([b"cnew"])
+assert not store.flush() or {bool(end)}  # a killed worker's log may have room left in it
 heal()
 deadline = time.monotonic() + 30
 while store.degraded:

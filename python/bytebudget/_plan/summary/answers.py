@@ -47,7 +47,10 @@ def after_failure(
     again = replace(summary, rejections=summary.rejections + 1)
     is_about_form = isinstance(cause, TypeError | ValueError)  # an SDK's own check of the cap
     if isinstance(cause, Rejected) and status != 502 and sends_left:
-        recovery = yield from recover(call, summary.state, ask.request, cause, sends_left, now)
+        originals = ask.prefix.originals if ask.prefix else {}
+        recovery = yield from recover(
+            call, summary.state, ask.request, originals, cause, sends_left, now
+        )
         if recovery.needs:
             too_large = summary.too_large if recovery.needs == "a change" else ask.request.bytes
             return replace(again, state=recovery.state, pieces=None, too_large=too_large)
@@ -102,6 +105,7 @@ def checkpoint_of(call: Call, summary: Summary, ask: Ask, text: str, sent: Plan)
         rolling=summary.rolling,
         pinned=tuple(map(call.stored, sorted(pinned))),
         offloaded=tuple((call.stored(m.path[0]), notes.content_id(m)) for m in evicted),
+        reencodes=base.reencodes or bool(sent.media and sent.media.reencoded_at),
         unseen_chars=unseen_chars,
         unseen_media=base.unseen_media + ask.unseen_media,
     )
