@@ -6,8 +6,11 @@ import asyncio
 import copy
 import json
 import os
+import pickle
 import random
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 
@@ -16,9 +19,11 @@ from bytebudget import Guard
 from bytebudget._store import Store
 from bytebudget._store.memory import Memory
 
-from tests.support.pictures import pdf
+from tests.behaviour.test_signed import binds_thinking, signature
+from tests.support.pictures import pdf, photo, save
 from tests.support.provider import NGINX_413, SUMMARY, Provider, Rejection
 from tests.support.wires import (
+    ANTHROPIC,
     BEDROCK,
     CHAT,
     RESPONSES,
@@ -33,7 +38,7 @@ from tests.support.wires import (
     words,
 )
 
-CALLS = int(os.environ.get("CALLS", "3000"))
+CALLS = int(os.environ.get("CALLS", "6000"))
 LENGTH = 100
 ONCE_FAILED = [69, 94, 117, 121, 230, 590, 634, 712]
 PDF = pdf(2)
@@ -61,6 +66,12 @@ STRAYS = [
 ]
 NO_EDIT = ("prefix", "warning", "recover", "roll")
 
+ELSEWHERE = """
+import pickle, sys, bytebudget
+options, requests = pickle.load(sys.stdin.buffer)
+pickle.dump([bytebudget.Guard(**options).fit(each).request for each in requests], sys.stdout.buffer)
+"""
+
 speaker = ContextVar("speaker")
 
 
@@ -74,7 +85,7 @@ class FlakyBackend(Memory):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, images_shrink):
         self.rng = rng = random.Random(seed)
         self.wire = wire = WIRES[seed % len(WIRES)]
         self.strategy = ("compact", "offload", "rolling")[seed // len(WIRES) % 3]
@@ -85,6 +96,12 @@ class World:
             self.caps["window"] = rng.randrange(8000, 30_000)
         # What the guard is not told, it has to learn.
         self.told = {key: cap for key, cap in self.caps.items() if rng.random() < 0.6}
+        self.images_shrink, self.rejects_webp = images_shrink, False
+        if images_shrink and rng.random() < 0.7:
+            self.told["image_formats"] = ["png", "jpeg", "webp"]
+            self.rejects_webp = rng.random() < 0.4
+        if images_shrink and wire is ANTHROPIC:
+            self.told["bound_thinking"] = True
         self.backend = FlakyBackend()
         self.store = Store(self.backend if rng.random() < 0.3 else None)
         self.is_bound = False
@@ -128,6 +145,15 @@ class World:
                 assert self.guard.fit(other.request()).request == before
         self.backend.down = False
 
+    def check_another_process(self):
+        """One that has encoded nothing yet."""
+        options = {"strategy": self.strategy, "namespace": "with no records", **self.told}
+        requests = [user.request() for user in self.users]
+        printed = subprocess.check_output(
+            [sys.executable, "-c", ELSEWHERE], input=pickle.dumps((options, requests))
+        )
+        assert pickle.loads(printed) == [Guard(**options).fit(each).request for each in requests]
+
 
 class User:
     def __init__(self, world, name):
@@ -137,7 +163,7 @@ class User:
         self.has_clock = rng.random() < 0.25
         self.where = {"namespace": name} if rng.random() < 0.2 else {}
         self.events, self.count, self.previous = [], 0, None
-        self.outage = self.stray = self.paste = None
+        self.outage = self.stray = self.paste = self.signature = None
         self.is_unlucky = self.has_strayed = False
         self.messages = [*world.opening, self.wire.user("Help me.")]
         self.ends = [len(self.messages)]
@@ -159,6 +185,10 @@ class User:
             error, self.stray = self.outage or self.stray, None
             if error:
                 raise error
+        if self.world.rejects_webp and any(files_in(got.request, b"RIFF")):
+            raise Rejection(400, "Failed to load image or audio file")
+        if "bound_thinking" in self.world.told and "system" in got.request:
+            binds_thinking(got)
         return {"text": " ".join([SUMMARY, *sorted(set(SECRET.findall(text_in(got.request))))])}
 
     def media(self):
@@ -166,9 +196,22 @@ class User:
         return [
             wire.pdf(PDF + rng.randbytes(rng.randrange(9000)))
             if rng.random() < 0.1
-            else wire.image(png(rng.randrange(300, 12_000), rng.random(), 640, 480))
+            else wire.image(self.picture())
             for _ in range(rng.choice([0, 1, 1, 1, 2]))
         ]
+
+    def picture(self):
+        rng = self.rng
+        if self.world.images_shrink and rng.random() < 0.8:
+            return save(photo.__wrapped__(rng.randrange(40, 130), 80, rng.randrange(2**30)))
+        return png(rng.randrange(300, 12_000), rng.random(), 640, 480)
+
+    def think(self, at):
+        """Give the reply at this place thinking that is bound to the request it answered."""
+        if self.signature and at < len(self.messages) and self.messages[at]["role"] == "assistant":
+            [reply] = unmarked(self.messages[at : at + 1])
+            thought = {"type": "thinking", "thinking": "Hm.", "signature": self.signature}
+            self.messages[at] = reply | {"content": [thought, *reply["content"]]}
 
     def grow(self):
         rng, wire, strategy = self.rng, self.wire, self.world.strategy
@@ -204,7 +247,10 @@ class User:
             self.messages, self.previous = self.messages[: self.ends[-1]], None
         elif luck < 0.13 and self.wire is not BEDROCK:
             self.messages = json.loads(json.dumps(self.messages))
+        self.signature = self.previous and self.signature
+        before = len(self.messages)
         self.grow()
+        self.think(before)
         if self.paste:
             self.outage = self.stray = None
         token = speaker.set(self)
@@ -277,7 +323,7 @@ class User:
         if not edits:
             assert unmarked(got.request) == unmarked(request)
             assert got.request is request or world.strategy == "rolling"
-        elif any(event.kind != "repair" for event in edits):
+        elif any(event.kind not in ("repair", "unsign") for event in edits):
             assert "[bytebudget:" in text_in(got.request)
 
         history = got.history[self.wire is CHAT :]
@@ -290,6 +336,8 @@ class User:
             if had == done:
                 assert history[: len(was)] == was
         self.previous = history, done
+        if "bound_thinking" in world.told and not self.has_clock:
+            self.signature = signature(unmarked(got.request), None)
 
         if "window" not in world.caps and is_steady and not self.provider.summaries:
             again = world.guard.fit(got.request, **self.where)
@@ -305,7 +353,14 @@ def files(message):
     return [*images_in(message), *files_in(message, b"%PDF")]
 
 
-@pytest.mark.parametrize("seed", sorted({*range(CALLS // LENGTH), *ONCE_FAILED}))
-def test_every_promise_after_every_call(seed, caplog):
-    World(seed).live()
+@pytest.mark.parametrize(
+    ("seed", "images_shrink"),
+    [(seed, False) for seed in sorted({*range(CALLS // LENGTH // 2), *ONCE_FAILED})]
+    + [(seed, True) for seed in range(CALLS // LENGTH // 2)],
+)
+def test_every_promise_after_every_call(seed, images_shrink, caplog):
+    world = World(seed, images_shrink)
+    world.live()
+    if images_shrink and seed % 4 == 1:
+        world.check_another_process()
     assert "SECRET" not in caplog.text
