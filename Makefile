@@ -9,8 +9,7 @@ BIN := $(VIRTUAL_ENV)/bin
 
 all: lint test-rust test test-heavy
 
-demo: $(BIN)/uv  ## A real SDK behind a capped gateway: bare, then wrapped
-	@$(BIN)/uv pip install --quiet --group demo --editable .
+demo: $(VENV)/.ready-demo  ## A real SDK behind a capped gateway: bare, then wrapped
 	@$(BIN)/python examples/screenshot_agent.py
 
 test: setup
@@ -34,10 +33,10 @@ test-rust: $(BIN)/uv
 bench: setup  ## Prints each target beside what was measured
 	$(BIN)/pytest -q benches --benchmark-quiet $(ARGS)
 
-setup: $(VENV)/.ready  ## A release build of the core, rebuilt when the Rust changes
+setup: $(VENV)/.ready-dev  ## A release build of the core, rebuilt when the Rust changes
 
-$(VENV)/.ready: $(BIN)/uv pyproject.toml Cargo.toml Cargo.lock $(shell find rust -type f)
-	@$(BIN)/uv pip install --quiet --group dev --editable .
+$(VENV)/.ready-%: $(BIN)/uv pyproject.toml Cargo.toml Cargo.lock $(shell find rust -type f)
+	@$(BIN)/uv pip install --quiet --group $* --editable .
 	@touch $@
 
 $(BIN)/uv:

@@ -21,6 +21,8 @@ SIZES = {"4KB": 4000, "1MB": MB, "50MB": 50 * MB, "500MB": 500 * MB}
 EACH_SIZE = [pytest.param(name, marks=[pytest.mark.slow] * (name == "500MB")) for name in SIZES]
 PASSES = {"warm": (1, "x", 1.1), "cold": (5, "x", 5.5)}
 """For `fit`, against one memchr pass: the target, the unit, and what has been reached."""
+AS_THEY_ARE = {"images": "repair"}
+"""For the reference workload, whose padded blank pictures would re-encode to next to nothing."""
 REPLY = CHAT.reply("Done.", 1000, 900)
 
 
@@ -60,7 +62,7 @@ def agent(size, wire=CHAT):
 
 @pytest.mark.parametrize("state", ["warm", "cold"])
 def test_fit_the_reference_workload(race, targets, reference, state):
-    fit = guard(limit="16MiB").fit
+    fit = guard(limit="16MiB", **AS_THEY_ARE).fit
     setup = reloader(reference) if state == "cold" else appender(reference, fit)
     body, rounds = orjson.dumps(reference), 8 if state == "cold" else 30
     seconds = race(
@@ -120,7 +122,7 @@ def test_ten_times_the_history(race, targets, shape, strategy):
 
 
 def test_extra_memory(targets, reference):
-    fit, request = guard(limit="16MiB").fit, reloader(reference)()
+    fit, request = guard(limit="16MiB", **AS_THEY_ARE).fit, reloader(reference)()
     fit(shapes.small())
     tracemalloc.start()
     fit(request)
@@ -147,7 +149,7 @@ def longest_stall(make_call):
 
 @pytest.mark.parametrize("state", ["warm", "cold"])
 def test_the_event_loop_keeps_turning(targets, reference, state):
-    ours = guard(limit="16MiB", strategy="offload")
+    ours = guard(limit="16MiB", strategy="offload", **AS_THEY_ARE)
     load = reloader(reference) if state == "cold" else appender(reference, ours.fit)
 
     async def call(_):

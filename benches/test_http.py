@@ -13,7 +13,7 @@ import httpx2
 import pytest
 
 from benches import shapes
-from benches.test_guard import appender, longest_stall, reloader
+from benches.test_guard import AS_THEY_ARE, appender, longest_stall, reloader
 from tests.support import clients
 from tests.support.wires import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES
 
@@ -63,9 +63,9 @@ def url():
         server.join()
 
 
-def guard():
+def guard(**settings):
     """Offload, since after a compaction there would be next to nothing left to send."""
-    return bytebudget.Guard(limit=LIMIT, strategy="offload", namespace=uuid.uuid4().hex)
+    return bytebudget.Guard(limit=LIMIT, strategy="offload", namespace=uuid.uuid4().hex, **settings)
 
 
 SPEEDUPS = {"chat": 2.6, "responses": 2.6, "anthropic": 3.1, "gemini": 1.6, "converse": 4}
@@ -154,7 +154,7 @@ def test_the_http_path_against_the_standard_library(race, targets):
     content, url = shapes.dumps(shapes.reference_workload()), "http://127.0.0.1" + CHAT.path
     sink, trimming = Sink(), Trimming()
     ours, peer = (
-        bytebudget.wrap(httpx2.Client(transport=sink), guard=guard()),
+        bytebudget.wrap(httpx2.Client(transport=sink), guard=guard(**AS_THEY_ARE)),
         httpx2.Client(transport=trimming),
     )
     ours.post(url, content=content)
@@ -175,8 +175,8 @@ def test_the_http_path_against_the_standard_library(race, targets):
 
 def test_the_http_path_against_a_cold_fit(race, targets):
     reference, url = shapes.reference_workload(), "http://127.0.0.1" + CHAT.path
-    content, load, fit = shapes.dumps(reference), reloader(reference), guard().fit
-    client = bytebudget.wrap(httpx2.Client(transport=Sink()), guard=guard())
+    content, load, fit = shapes.dumps(reference), reloader(reference), guard(**AS_THEY_ARE).fit
+    client = bytebudget.wrap(httpx2.Client(transport=Sink()), guard=guard(**AS_THEY_ARE))
     seconds = race(lambda _: client.post(url, content=content), fit=fit, setup=load, rounds=12)
     what = "wrap, httpx2, the reference workload as bytes, against a cold fit of it as dicts"
     targets.at_most(what, seconds["ours"] / seconds["fit"], 1.3, "x", reached=1.4)
@@ -185,7 +185,7 @@ def test_the_http_path_against_a_cold_fit(race, targets):
 def test_the_http_path_keeps_the_event_loop_turning(targets):
     content, url = shapes.dumps(shapes.reference_workload()), "http://127.0.0.1" + CHAT.path
     transport = httpx2.MockTransport(Sink().handle_request)
-    client = bytebudget.wrap(httpx2.AsyncClient(transport=transport), guard=guard())
+    client = bytebudget.wrap(httpx2.AsyncClient(transport=transport), guard=guard(**AS_THEY_ARE))
     stall = longest_stall(lambda: partial(client.post, url, content=content))
     what = "wrap, async httpx2, the reference workload as bytes: longest stall of the loop"
     targets.at_most(what, stall * 1000, 2, " ms")

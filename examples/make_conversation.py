@@ -1,17 +1,16 @@
 """Print the last request of a made-up browser agent, to try the commands on.
 
-python examples/make_conversation.py | bytebudget simulate - --limit 16MiB --chart docs/simulate.svg
+python examples/make_conversation.py | bytebudget simulate - --limit 10MiB --chart docs/simulate.svg
 """
 
 import base64
-import io
 import json
 import random
 import sys
 
-from PIL import Image
+from screenshots import screenshot
 
-STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 150
+STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 65
 WORDS = "the order page loads after a click but its total stays wrong until we reload"
 
 rng = random.Random(0)
@@ -21,20 +20,15 @@ def text(words):
     return " ".join(rng.choices(WORDS.split(), k=words))
 
 
-def screenshot():
-    """A 1280x800 PNG of 300 to 700 KB: a blank page with a band of noise."""
-    page, rows = Image.new("L", (1280, 800), "white"), rng.randrange(230, 550)
-    page.paste(Image.frombytes("L", (1280, rows), rng.randbytes(1280 * rows)))
-    file = io.BytesIO()
-    page.save(file, "PNG", compress_level=1)
-    data = base64.b64encode(file.getvalue()).decode()
+def image(number):
+    data = base64.b64encode(screenshot(number)).decode()
     return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
 
 
-def step():
+def step(number):
     call = f"toolu_{rng.randbytes(12).hex()}"
     click = {"type": "tool_use", "id": call, "name": "click", "input": {"x": rng.randrange(1280)}}
-    seen = [{"type": "text", "text": text(150)}, screenshot()]
+    seen = [{"type": "text", "text": text(150)}, image(number)]
     return [
         {"role": "assistant", "content": [{"type": "text", "text": text(60)}, click]},
         {
@@ -45,8 +39,8 @@ def step():
 
 
 messages = [{"role": "user", "content": "Find out why the checkout total is wrong, and fix it."}]
-for _ in range(STEPS - 1):
-    messages += step()
+for number in range(STEPS - 1):
+    messages += step(number)
 request = {
     "model": "claude-sonnet-4-5",
     "max_tokens": 4096,

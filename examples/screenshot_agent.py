@@ -1,22 +1,21 @@
-"""An agent that takes a 1 MiB screenshot a step, behind a gateway that takes 16 MiB.
+"""An agent that takes a retina screenshot a step, behind a gateway that takes 10 MiB.
 
 The SDK is the real one. The gateway runs on loopback, so no API key is needed.
 """
 
 import base64
-import io
 import json
-import random
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import bytebudget
 import openai
-from PIL import Image
+from screenshots import screenshot
 
 MiB = 2**20
-CAP = 16 * MiB
-STEPS = 30
+CAP = 10 * MiB
+STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 30
 
 
 def run_agent(client: openai.OpenAI) -> None:
@@ -24,27 +23,23 @@ def run_agent(client: openai.OpenAI) -> None:
     for step in range(1, STEPS + 1):
         print(f"  {step:2}", end="", flush=True)
         try:
-            reply = client.chat.completions.create(model="demo", messages=messages)
+            reply = client.chat.completions.create(model="claude-sonnet-4-5", messages=messages)
         except openai.APIStatusError as error:
             print(f"Stuck at request {step} with a {error.status_code}. Each later one is larger.")
             return
-        image = {"type": "image_url", "image_url": {"url": screenshot(step)}}
+        url = "data:image/png;base64," + base64.b64encode(screenshot(step)).decode()
+        image = {"type": "image_url", "image_url": {"url": url}}
         messages += [reply.choices[0].message, {"role": "user", "content": [image]}]
     print(f"All {STEPS} steps were answered.")
 
 
-def screenshot(seed: int) -> str:
-    """Noise does not compress, so this PNG is just over 1 MiB."""
-    file = io.BytesIO()
-    Image.frombytes("L", (1024, 1024), random.Random(seed).randbytes(MiB)).save(file, "PNG")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-
-
 class Gateway(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
-        size = len(self.rfile.read(int(self.headers["Content-Length"])))
-        status = 413 if size > CAP else 200
-        print(f" {size / MiB:5.1f} MiB  {status}  {'#' * round(2 * size / MiB)}", flush=True)
+        request = self.rfile.read(int(self.headers["Content-Length"]))
+        size, images = len(request) / MiB, request.count(b"data:image/")
+        status = 413 if len(request) > CAP else 200
+        seen = f"{images:2} in view {'#' * images}" if status == 200 else "too large"
+        print(f" {size:5.1f} MiB  {status}  {seen}", flush=True)
         message = {"role": "assistant", "content": "Let me look at the next page."}
         body = json.dumps({"choices": [{"index": 0, "message": message}]} if status == 200 else {})
         self.send_response(status)
@@ -65,8 +60,8 @@ def main() -> None:
         print("The bare client:")
         run_agent(client)
 
-        print('\nbytebudget.wrap(client, limit="16MiB", strategy="offload"):')
-        run_agent(bytebudget.wrap(client, limit="16MiB", strategy="offload"))
+        print('\nbytebudget.wrap(client, limit="10MiB"):')
+        run_agent(bytebudget.wrap(client, limit="10MiB"))
         gateway.shutdown()
 
 

@@ -27,7 +27,9 @@ def test_heavy_libraries_load_only_when_needed(use, allowed):
     assert (heavy | {"asyncio", "sqlite3", "redis"}).intersection(loaded) == allowed
 
 
+@pytest.mark.heavy
 def test_the_readmes_demo():
     output = subprocess.check_output([sys.executable, "examples/screenshot_agent.py"], text=True)
-    assert "Stuck at request 13 with a 413" in output
+    assert "Stuck at request 5 with a 413" in output
+    assert "200  29 in view" in output
     assert output.endswith("All 30 steps were answered.\n")

@@ -54,7 +54,7 @@ def page(number):
         return " ".join(rng.sample(re.findall("[a-z]{4,}", prose(8)), count)).capitalize()
 
     def picture(width=640, height=400, kind=""):
-        file = save(photo.__wrapped__(width, height, rng.randrange(2**30)), "JPEG", quality=88)
+        file = save(photo(width, height, rng.randrange(24)), "JPEG", quality=88)
         return f'<img class="{kind}" src="{uri(file, "image/jpeg")}">'
 
     def row():
@@ -100,19 +100,21 @@ def page(number):
     )
 
 
-@cache
+_taken = {RETINA: [], FULL_HD: []}
+
+
 def screenshots(count, size=RETINA):
     """PNG files. Ten in a row cover each layout, light and dark."""
-    zoom = 2 if size == RETINA else 1
-    viewport = {"width": size[0] // zoom, "height": size[1] // zoom}
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        tab = browser.new_page(viewport=viewport, device_scale_factor=zoom)
-        files = []
-        for number in range(count):
-            tab.set_content(page(number))
-            files.append(tab.screenshot())
-    return files
+    files, zoom = _taken[size], 2 if size == RETINA else 1
+    if len(files) < count:
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=CHROMIUM)
+            viewport = {"width": size[0] // zoom, "height": size[1] // zoom}
+            tab = browser.new_page(viewport=viewport, device_scale_factor=zoom)
+            for number in range(len(files), count):
+                tab.set_content(page(number))
+                files.append(tab.screenshot())
+    return files[:count]
 
 
 def words_in(image):

@@ -4,8 +4,9 @@ import os
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from msgspec.structs import asdict
@@ -16,16 +17,24 @@ from bytebudget._config.settings import SIZES, Settings
 from bytebudget._formats.draft import Draft, Json
 from bytebudget._formats.media import Media
 from bytebudget._formats.openai_responses import STAND_IN
+from bytebudget._media.compress import compress_image
+from bytebudget._media.header import file_bytes, in_form_of
+from bytebudget._media.pool import pool
 from bytebudget._observe.monitor import APPENDED, Outline, compare
 from bytebudget._plan.summary.instructions import summary_words
+from bytebudget._request.edits import SetImage
 from bytebudget._request.index import Index
 from bytebudget._request.notes import is_ours
+from bytebudget.errors import ImageError
 
-BASELINES = ("nothing", "last three images", "one at a time")
-STRATEGIES = ("offload", "compact", "rolling")
+BASELINES = ("nothing", "last three images", "one at a time", "compress at source")
+STRATEGIES = ("offload", "compact", "rolling", "no re-encoding")
 
 _KEPT_IMAGES = 3
-_ONE_AT_A_TIME = {"strategy": "offload", "target_turns": 0}
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "one at a time": {"strategy": "offload", "target_turns": 0, "images": "repair"},
+    "no re-encoding": {"strategy": "compact", "images": "repair"},
+}
 _FILLER = "the agent opened each page and wrote down what it found".split()  # noqa: SIM905
 
 
@@ -97,16 +106,17 @@ class Replay:
     def run(self, policy: str) -> Run:
         model, history = _Model(self, Run(policy)), self.history
         send = self._sender(policy, model)
+        messages = self._compressed() if policy == "compress at source" else history.messages
         for model.call, model.end in enumerate(self.ends, 1):
             try:
-                send({**history.body, history.format.history_key: history.messages[: model.end]})
+                send({**history.body, history.format.history_key: messages[: model.end]})
             except Refused:
                 continue  # the saved conversation goes on, as a real one could not
         model.run.cost = self._cost(model.run)
         return model.run
 
     def _sender(self, policy: str, model: "_Model") -> Callable[[Json], object]:
-        if policy == "nothing":
+        if policy in ("nothing", "compress at source"):
             return model.answer
         if policy == "last three images":
             return lambda request: model.answer(self._last_images(request))
@@ -118,7 +128,7 @@ class Replay:
             "enabled": True,
             "inline_urls": False,
             "summary_model": None,
-            **({"strategy": policy} if policy in STRATEGIES else _ONE_AT_A_TIME),
+            **_VARIANTS.get(policy, {"strategy": policy}),
             "config": os.devnull,  # the settings above are resolved already
             "format": self.history.format.name,
         }
@@ -133,6 +143,21 @@ class Replay:
     @cached_property
     def _images(self) -> list[Media]:
         return [image for image in self.history.images if image.removable]
+
+    def _compressed(self) -> list[Json]:
+        """The messages, had each image been through `compress_image` when it was made."""
+
+        def edit(image: Media) -> SetImage | None:
+            data, model = image.data or "", self.history.envelope.model
+            with suppress(ImageError, ValueError):
+                small = compress_image(file_bytes(data), provider=self.provider, model=model)
+                made = in_form_of(data, small.data, small.media_type)
+                return SetImage(image, made, small.media_type) if small.changed else None
+            return None
+
+        images = (image for image in self._images if image.header and image.repairable)
+        edits = pool.run((partial(edit, image), False) for image in images)
+        return self.history.after(list(filter(None, edits))).messages
 
     def _last_images(self, request: Json) -> Json:
         format = self.history.format

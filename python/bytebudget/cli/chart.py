@@ -11,7 +11,7 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 _CELLS = 58
 
 _WIDTH, _MARGIN = 920, 28
-_LEFT, _RIGHT = 168, 516
+_LEFT, _RIGHT = 180, 516
 """The edges of the plots."""
 _TOP, _ROW, _GAP, _PLOT = 112, 62, 30, 40
 """Where the rows start, each one's height, the room for a group's name, and the limit's height."""

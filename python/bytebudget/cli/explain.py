@@ -3,9 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from bytebudget import _core
-from bytebudget._config.settings import show_size
+from bytebudget._config.settings import Settings, show_size
 from bytebudget._formats.draft import Path
+from bytebudget._media.header import base64_length
+from bytebudget._media.work import Batch
+from bytebudget._plan import reencoding
 from bytebudget._request.codec import as_text
 from bytebudget._request.index import Index
 from bytebudget.cli.files import NO_LIMITS, Limits, RequestFile, read_request, shown
@@ -40,6 +45,13 @@ class Repeat:
     times: int
 
 
+@dataclass(frozen=True)
+class Saving:
+    images: int
+    """How many would get smaller."""
+    bytes: int
+
+
 def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = False) -> None:
     """Show where a request's bytes are, and what fitting it would do.
 
@@ -48,12 +60,13 @@ def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = 
     guard = limits.guard()
     history = read_request(file, limits.format)
     fitted = guard.fit(history.envelope.fields)
-    enabled = limits.resolve(history).settings.enabled
+    settings = limits.resolve(history).settings
+    enabled, saving = settings.enabled, _saving(history, settings)
     shares, largest, repeats = _shares(history), _largest(history), _repeats(history)
     if json:
         whole = {"format": history.format.name, "messages": len(history.messages)}
         sizes = {"bytes": history.bytes, "limit": fitted.limit, "tokens": history.total_tokens}
-        parts = {"shares": shares, "largest": largest, "repeats": repeats}
+        parts = {"shares": shares, "largest": largest, "repeats": repeats, "reencoding": saving}
         print_json(whole | sizes | parts | {"fit": outcome(fitted, enabled)})
         return
 
@@ -68,12 +81,25 @@ def explain(file: RequestFile, /, *, limits: Limits = NO_LIMITS, json: AsJson = 
         [(show_size(r.bytes), f"{r.times} times", f"first at {r.path}") for r in repeats],
         ">><",
     )
+    if saving.images:
+        print(
+            f"\nRe-encoding {plural(saving.images, 'image')} would save {show_size(saving.bytes)}, "
+            f"or {saving.bytes / history.bytes:.0%} of the request. It saves no tokens."
+        )
     actions = steps(fitted, enabled)
     if fitted.request is history.envelope.fields:
         actions.append("Nothing: it goes as it is.")
     else:
         actions.append(f"It goes out at {against(fitted.bytes, fitted.limit)}.")
     print_table("What fit would do", zip(actions), "<")
+
+
+def _saving(history: Index, settings: Settings) -> Saving:
+    faults = reencoding.of_images(history, history.images, {}, replace(settings, images="auto"))
+    batch = Batch.of([(image.data or "", fault) for image, fault in faults.items()])
+    lengths = zip(batch.images, batch.lengths(batch.known_lengths(), {}), strict=True)
+    saved = [base64_length(data) - length for (data, _), length in lengths]
+    return Saving(len(saved) - saved.count(0), sum(saved))
 
 
 def _shares(history: Index) -> dict[str, int]:

@@ -117,6 +117,8 @@ def _assumptions(replay: Replay, runs: list[Run]) -> list[str]:
         f"({made['compact']:,} made) and {replay.settings.summary_chars:,} characters under "
         f"rolling ({made['rolling']:,} made; it waits for a new question). Their calls are in the "
         "totals.",
+        "Compress at source is compress_image with no guard. No re-encoding is compact with "
+        'images="repair".',
         "The conversation goes on as it was saved, whatever was left out or refused. A refused "
         "call costs nothing and sees no image. Images visible is the mean over all calls.",
         "Tokens are estimates. The cache holds every prefix of whole messages and never expires.",

@@ -9,8 +9,9 @@ from xml.etree import ElementTree
 import pytest
 from bytebudget import Guard
 
+from tests.behaviour.test_reencoding import request_of, shot
 from tests.support.provider import Provider, rewrites
-from tests.support.wires import CHAT, images_in, words
+from tests.support.wires import CHAT, images_in, png, words
 from tests.unit.cli.test_cli import run  # noqa: F401
 
 ROOT = Path(__file__).parents[3]
@@ -40,12 +41,33 @@ def test_offload_is_simulated_as_it_really_goes(simulate, wire):
     assert offload["bytes_sent"] == sum(len(call.body) for call in got)
 
     too_large = sum(len(wire.dumps(request)) > 300_000 for request in requests)
-    assert [policy["refusals"] for policy in policies.values()] == [too_large, 0, 0, 0, 0, 0]
+    refusals = {name: policy["refusals"] for name, policy in policies.items() if policy["refusals"]}
+    assert refusals == {"nothing": too_large, "compress at source": too_large}
     assert policies["last three images"]["rewrites"] == 27
     assert max(sent["images"] for sent in policies["last three images"]["sends"]) == 3
     assert policies["one at a time"]["rewrites"] >= too_large - 1
     assert policies["compact"]["summaries"] == policies["compact"]["rewrites"] > 0
     assert policies["rolling"]["rewrites"] == offload["rewrites"]
+
+
+def test_re_encoding_is_compared_with_removing_and_with_compressing_at_the_source(simulate):
+    request = request_of(CHAT, [png(300_000, n, 2880, 1800, still=True) for n in range(8)])
+    policies = simulate(request, "--limit", "1MiB")
+    names = ("compact", "compress at source", "no re-encoding")
+    assert [policies[name]["sends"][-1]["images"] for name in names] == [8, 8, 2]
+    assert [policies[name]["rewrites"] for name in names] == [1, 0, 3]
+    assert policies["compact"]["cached_tokens"] > policies["no re-encoding"]["cached_tokens"]
+
+
+def test_explain_says_what_re_encoding_would_save(run):  # noqa: F811
+    request = request_of(CHAT, [shot(0), shot(1), png(9000)])
+    limit = len(CHAT.dumps(request))
+    saved = limit - Guard(limit="40MiB", trigger_bytes=limit).fit(request).bytes
+    assert run("explain", request, "--json").json["reencoding"] == {
+        "images": 2,
+        "bytes": pytest.approx(saved, abs=10),
+    }
+    assert "Re-encoding 2 images would save" in run("explain", request).out
 
 
 def test_a_call_reads_what_the_one_before_sent_and_so_does_a_summary(simulate):
@@ -112,9 +134,10 @@ def test_the_report_and_its_chart(run):  # noqa: F811
     assert chart[0].text == r"15 calls to <b>&\x00 with 14 images, under a limit of 300 KB"
 
 
+@pytest.mark.heavy
 def test_the_readme_s_picture_is_what_the_command_draws_today(run):  # noqa: F811
     request = subprocess.check_output([sys.executable, ROOT / "examples/make_conversation.py"])
-    run("simulate", request, "--limit", "16MiB", "--chart", "a.svg")
+    run("simulate", request, "--limit", "10MiB", "--chart", "a.svg")
     # Prices, and the sizes of PNGs, change with the libraries' versions.
     drawn, kept = (ElementTree.parse(file) for file in ("a.svg", ROOT / "docs/simulate.svg"))
     words_of = [
