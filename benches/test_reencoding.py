@@ -90,8 +90,8 @@ def test_real_sizes_against_an_allowance(targets, model, mebibytes):
     allowance = max(map(len, reencoded(screenshots(10), limit, model)))
     replay = replay_of([png(allowance, n) for n in range(64)], model, limit)
     run = replay.run("compact").figures
-    what = f"{model}, {mebibytes} MiB, {allowance // 1000} KB each: {run['rewrites']} rewrites; visible"
-    targets.note(what, run["images_visible"])
+    what = f"{model}, {mebibytes} MiB, {allowance // 1000} KB each"
+    targets.note(f"{what}: {run['rewrites']} rewrites; visible", run["images_visible"])
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_a_warm_fit(race, targets):
         "a warm fit of 64 retina screenshots, all re-encoded", seconds["ours"] * 1e3, " ms"
     )
     what = '  against images="repair", which sends three of them'
-    targets.at_most(what, seconds["ours"] / seconds["repair"], 1.5, "x", reached=1.3)
+    targets.at_most(what, seconds["ours"] / seconds["repair"], 1.5, "x", reached=1.2)
 
 
 WORKER = """

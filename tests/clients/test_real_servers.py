@@ -5,8 +5,10 @@ import bytebudget
 import openai
 import pytest
 
+from tests.support.pages import CHROMIUM, screenshots
+from tests.support.provider import Provider
 from tests.support.real_servers import ANY_WORDS, llama_server, nginx
-from tests.support.wires import ANTHROPIC, CHAT, RESPONSES, words
+from tests.support.wires import ANTHROPIC, CHAT, RESPONSES, images_in, words
 
 pytestmark = [pytest.mark.servers, pytest.mark.heavy]
 
@@ -76,3 +78,17 @@ def test_the_tiny_models_own_replies_are_not_taken_for_summaries(events):
                 send(history)
     assert events.of("warning", "summary_failed")
     assert not events.of("compact") + events.of("checkpoint") + events.of("drop")
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+def test_chromiums_screenshots_all_get_through_nginxs_default_limit(tmp_path):
+    provider, history = Provider(ANTHROPIC), [ANTHROPIC.user("Fix the checkout page.")]
+    with (
+        provider.serve() as model,
+        nginx(model, tmp_path) as url,
+        bytebudget.wrap(anthropic.Anthropic(base_url=url, api_key="none")) as client,
+    ):
+        for n, file in enumerate(screenshots(5)):
+            history += ANTHROPIC.step(n, "Clicked.", ANTHROPIC.image(file))
+            client.messages.create(model="claude-sonnet-4-5", messages=history, max_tokens=1)
+    assert [len(images_in(got.request)) for got in provider.received] == [1, 2, 3, 4, 5]

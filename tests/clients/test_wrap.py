@@ -193,6 +193,16 @@ async def test_hundreds_of_steps(kind, strategy, gateway):
     assert rewrites([got.history for got in gateway.calls]) <= 20
 
 
+@kinds()
+@in_loop
+async def test_re_encoding_keeps_every_image_in_view(kind, gateway):
+    gateway.limit = 200_000
+    async with kind.client(gateway.guard(limit=gateway.limit)) as client:
+        await kind.run(client, 6, 60_000, stream=lambda n: n % 2, still=True)
+    assert [len(images_in(got.request)) for got in gateway.received] == [1, 2, 3, 4, 5, 6]
+    assert rewrites([got.history for got in gateway.calls]) == 1
+
+
 async def forty_screenshots(kind, gateway, size, stream):
     gateway.limit, gateway.forgetful = 16 * MiB, True
     async with kind.client() as client:

@@ -273,17 +273,17 @@ class Kind:
         reply = await settled(self.call(client, self.wire.request(list(history), **more), stream))
         return str(await listed(reply) if stream else reply)
 
-    def step(self, n, size):
-        image = self.wire.image(png(size, n))
+    def step(self, n, size, still=False):
+        image = self.wire.image(file := png(size, n, still=still))
         if self.wire is GEMINI:  # its SDK takes bytes
-            image["inlineData"]["data"] = png(size, n)
+            image["inlineData"]["data"] = file
         return self.wire.step(n, f"Clicked {n}.", image)
 
-    async def run(self, client, steps, size, stream):
+    async def run(self, client, steps, size, stream, still=False):
         """A screenshot agent. `stream(n)` says whether to stream a step."""
         history = [self.wire.user("Fix the checkout page.")]
         for n in range(steps):
-            history += self.step(n, size)
+            history += self.step(n, size, still)
             assert "Done." in await self.say(client, history, stream(n))
         return history
 

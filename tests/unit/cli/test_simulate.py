@@ -55,7 +55,7 @@ def test_re_encoding_is_compared_with_removing_and_with_compressing_at_the_sourc
     policies = simulate(request, "--limit", "1MiB")
     names = ("compact", "compress at source", "no re-encoding")
     assert [policies[name]["sends"][-1]["images"] for name in names] == [8, 8, 2]
-    assert [policies[name]["rewrites"] for name in names] == [1, 0, 3]
+    assert [policies[name]["rewrites"] for name in names] == [1, 0, 6]
     assert policies["compact"]["cached_tokens"] > policies["no re-encoding"]["cached_tokens"]
 
 
