@@ -14,7 +14,7 @@ from bytebudget import Guard
 from bytebudget._media import decode, work
 from bytebudget._media.memo import Memo
 from bytebudget._media.pool import pool
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from tests.support import pictures
 from tests.support.pictures import load, photo, psnr, save
@@ -217,7 +217,7 @@ def test_a_photo_stays_upright_and_a_logo_stays_visible(model):
     sent = Guard(limit=300_000).fit(request_of(CHAT, [turned, save(logo)], model)).request
     upright, drawn = map(load, files_of(sent))
     assert psnr(upright, photo(640, 400).rotate(-90, expand=True)) > 26
-    assert drawn.convert("RGBA").getpixel((9, 9))[3] == 0 or drawn.getpixel((9, 9)) == (255,) * 3
+    assert drawn.getpixel((9, 9))[3] == 0 if model == CLAUDE else drawn.format == "JPEG"
     assert psnr(*(image.crop((330, 0, 640, 400)) for image in (drawn, logo))) > 26
 
 
@@ -244,10 +244,34 @@ def test_an_encoding_does_not_depend_on_how_full_the_request_is():
     assert len(images_in(sent[-1])) < 40
 
 
-def test_a_smaller_limit_gives_each_image_fewer_bytes():
-    request = request_of(CHAT, [shot(0), png(6_000_000, still=True)])
-    large, small = (Guard(limit=limit).fit(request).request for limit in ("7MiB", "300KB"))
-    assert len(files_of(small)[0]) < 0.7 * len(files_of(large)[0])
+def test_a_smaller_limit_gives_a_retina_screenshot_fewer_bytes_but_not_small_text():
+    request = request_of(CHAT, [shot(0, (2880, 1800)), shot(0), png(9_000_000, still=True)])
+    large, small = (files_of(Guard(limit=n).fit(request).request) for n in ("14MiB", "1MiB"))
+    assert len(small[0]) < 0.75 * len(large[0])
+    assert small[1] == files_of(Guard(limit="2MiB").fit(request).request)[1]
+
+
+def test_red_text_on_black_gets_the_quality_that_it_needs():
+    terminal = Image.new("RGB", (2880, 1800), (30, 30, 30))
+    for y in range(0, 1800, 32):
+        line = " ".join(str(7919 * (y + n) ** 2 % 10**6) for n in range(30))
+        ImageDraw.Draw(terminal).text((8, y), line, (205, 49, 49), font_size=24)
+    request = request_of(CHAT, [save(terminal), png(900_000, still=True)])
+    sent = load(files_of(Guard(limit="1MiB").fit(request).request)[0])
+    lossless = terminal.resize(sent.size)
+    assert psnr(sent.convert("L"), lossless.convert("L")) > 40
+
+
+@pytest.mark.parametrize(("ink", "card"), [("black", "white"), ("white", "black")])
+def test_text_on_transparency_survives_a_format_that_has_none(ink, card):
+    image = Image.new("RGBA", (640, 400))
+    image.paste(card, (0, 100, 640, 400))
+    image.paste(photo(600, 200), (20, 180))
+    ImageDraw.Draw(image).text((10, 20), "TOTAL 1234", ink, font_size=40)
+    request = request_of(CHAT, [save(image), png(400_000, still=True)], "qwen3-vl")
+    sent = load(files_of(Guard(limit=LIMIT).fit(request).request)[0])
+    darkest, lightest = sent.convert("L").crop((0, 0, 300, 90)).getextrema()
+    assert (sent.format, lightest - darkest > 100) == ("JPEG", True)
 
 
 def test_after_a_summary_images_are_still_encoded_as_they_arrive(wire):
@@ -298,6 +322,10 @@ WEBP_ERRORS = [
     (400, "Failed to load image or audio file"),
     (500, "Failed to load image or audio file"),
     (400, "Request contains an invalid argument."),
+    (400, "'url' field must be a base64 encoded image."),
+    (400, "Failed to download image from data:image/webp;base64,UklGR"),
+    (400, "Image must be PNG or JPEG and less than 5 MB"),
+    (500, "Internal Server Error"),
     (422, "cannot identify image file <_io.BytesIO object at 0x7f>"),
 ]
 
@@ -317,6 +345,20 @@ def test_a_conversation_falls_back_from_webp_once(wire, error, events):
     assert len(events.of("recover", "image_format")) == 1
     other = request_of(wire, map(shot, range(10, 18)))
     assert formats_of(guard.fit(other).request) == {"WEBP"}
+
+
+def test_a_summary_model_that_rejects_webp_still_sees_the_images():
+    def rule(got):
+        if got.request["model"] == "local" and "WEBP" in formats_of(got.request):
+            raise Rejection(400, "Failed to load image or audio file")
+
+    guard, provider = Guard(limit=LIMIT, summary_model="local"), Provider(rule=rule)
+    for request in calls(CHAT, 24):
+        guard.send(request, provider)
+    assert [(got.status, formats_of(got.request)) for got in provider.summaries[:2]] == [
+        (400, {"WEBP"}),
+        (200, {"JPEG"}),
+    ]
 
 
 def test_an_unrelated_error_is_not_put_down_to_webp_that_has_passed():

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import sqrt
 
+from msgspec.structs import replace
+
 from bytebudget._media.picture import Picture
 from bytebudget._media.recipe import Recipe, Size, with_long_edge
 from bytebudget.errors import ImageError
@@ -35,6 +37,9 @@ def encode_to_size(picture: Picture, recipe: Recipe) -> Encoded:
         raise ImageError(f"pictures cannot be written as {' or '.join(recipe.formats)}")
     if transparent and format not in ("webp", "png"):
         picture = picture.flattened()
+
+    if recipe.coloured_quality > recipe.qualities[0] and picture.has_coloured_text():
+        recipe = replace(recipe, qualities=(recipe.coloured_quality,))
 
     def attempt(edge: int, quality: int) -> Encoded:
         scaled = picture.scaled(with_long_edge(picture.size, edge))

@@ -140,7 +140,7 @@ def shrink(
     plan = recipe.repair(size, False, settings.image_formats, ceiling)
     if start and (tried := start.recipe):
         lower = tuple(q for q in plan.qualities if q < tried.qualities[0]) or tried.qualities
-        plan = replace(tried, qualities=lower, target=ceiling, ceiling=ceiling)
+        plan = replace(tried, qualities=lower, target=ceiling, ceiling=ceiling, coloured_quality=0)
     looks_unscaled = bool(start and start.looks_unscaled)
     return Fault("bytes", encoded_length(ceiling), plan, looks_unscaled=looks_unscaled)
 

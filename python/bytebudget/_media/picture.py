@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
 
-from PIL import Image, ImageStat
+from PIL import Image, ImageChops, ImageFilter
 
 from bytebudget._core import Raster
 from bytebudget._media.recipe import Size
@@ -13,6 +13,7 @@ _MODES = {1: "L", 3: "RGBX", 4: "RGBA"}
 # WebP's default method takes twice as long to save one byte in twenty.
 _EFFORT: dict[str, dict[str, Any]] = {"webp": {"method": 2}, "jpeg": {"optimize": True}}
 _BAND_PIXELS = 2**16
+_COLOURED_SHARE = 0.3
 _FAIR_SAMPLE = 16
 """With fewer rows than this, a sample says too little about the size of the whole."""
 _SAMPLE_ERROR = 1.4
@@ -54,14 +55,31 @@ class Picture:
         return Picture(self.raster.scaled(size, top, bottom))
 
     def flattened(self) -> "Picture":
-        """Without transparency: on white, or on black where white would hide what is drawn."""
+        """Without transparency: on the shade that hides the least of what borders on it."""
         image = self.image()
         alpha = image.getchannel("A")
-        ink = ImageStat.Stat(image.convert("L"), alpha)
-        light = ink.count[0] > 0 and ink.mean[0] > 224
-        flat = Image.new("RGB", self.size, "black" if light else "white")
+        border = alpha.filter(ImageFilter.FIND_EDGES).point(lambda step: 255 * (step > 64))
+        border = ImageChops.darker(border, alpha.point(lambda cover: 255 * (cover > 96)))
+        inner = (1, 1, max(1, image.width - 1), max(1, image.height - 1))  # the frame is no edge
+        inks = image.convert("L").crop(inner).histogram(border.crop(inner)) or [0]
+        shade = min((255, 0, 128), key=lambda shade: sum(inks[max(0, shade - 48) : shade + 48]))
+        flat = Image.new("RGB", self.size, (shade,) * 3)
         flat.paste(image, mask=alpha)
         return Picture.of(flat)
+
+    def has_coloured_text(self) -> bool:
+        """Whether many of its sharp edges are in hue more than in brightness, as red on black is.
+
+        Lossy formats keep hue at half the resolution, so such text is the first to blur.
+        """
+        rows = Picture(self.raster.sample()).image().convert("RGB").convert("YCbCr")
+        steps = ImageChops.difference(rows, ImageChops.offset(rows, 2, 0))
+        brightness, *hues = steps.split()
+        hue = ImageChops.lighter(*hues)
+        sharp = ImageChops.lighter(brightness, hue).point(lambda step: 255 * (step > 24))
+        coloured = ImageChops.subtract(hue, brightness.point(lambda step: step * 0.6))
+        counts = coloured.histogram(sharp)
+        return sum(counts[1:]) > _COLOURED_SHARE * sum(counts)
 
     def png(self, limit: int, error: float = _SAMPLE_ERROR) -> bytes | None:
         """The picture as a PNG, if that takes at most `limit` bytes.

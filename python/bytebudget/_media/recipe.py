@@ -41,6 +41,8 @@ class Recipe(Struct, frozen=True):
     """The size that no result may pass, however far it must shrink."""
     prefers_webp: bool = False
     """Otherwise WebP is only for transparent pictures."""
+    coloured_quality: int = 0
+    """The least quality for a picture that is largely coloured text."""
 
 
 def past_pixel_limit(width: int, height: int) -> bool:

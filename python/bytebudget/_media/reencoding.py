@@ -15,11 +15,12 @@ from bytebudget._media.recipe import COMMON_FORMATS, Recipe, Size, fit, past_pix
 _QUALITIES = ((20, 85), (12, 75), (4, 55), (1.5, 40), (0, 30))
 """WebP's quality, by the bytes of the limit for each pixel of the image."""
 _SMALL_TEXT_QUALITY = 75
-"""Below this, tesseract loses over one word in twenty of text that has been scaled down."""
-_JPEG_NEEDS = 15
-"""JPEG has to have this much more quality for text to be as legible."""
+"""Below this, tesseract loses over one word in twenty of small or faint text."""
+_COLOURED_QUALITY = 90
+_JPEG_NEEDS, _GOOD_JPEG = 15, 80
+"""JPEG has to have this much more quality for text to be as legible, until it is good."""
 _WIDEST_PLAIN_SCREEN = 2560
-"""A wider screenshot is taken to draw its text at twice the size."""
+"""A wider screenshot is taken to draw its text at twice the size. Any other text is small."""
 
 _SMALL_FILE = 4096
 _SMALL_SHARE = 1024
@@ -71,11 +72,11 @@ def _reencoding(
     size, webp = fit(seen, *caps), takes_webp(formats, model)
     pixels = size[0] * size[1]
     quality = next(quality for room, quality in _QUALITIES if limit >= room * pixels)
-    zoom = 2 if max(full) > _WIDEST_PLAIN_SCREEN else 1
-    if zoom * max(size) < 0.9 * max(full):
+    if max(full) <= _WIDEST_PLAIN_SCREEN or 2 * max(size) < 0.9 * max(full):
         quality = max(quality, _SMALL_TEXT_QUALITY)
     if not webp:
-        quality = min(quality + _JPEG_NEEDS, 90)
+        quality = max(quality, min(quality + _JPEG_NEEDS, _GOOD_JPEG))
+    usable = tuple(each for each in formats or COMMON_FORMATS if webp or each != "webp")
     # The target decides only whether a transparent image can stay a PNG where there is no WebP.
-    recipe = Recipe(size, formats or COMMON_FORMATS, 0, pixels // 4, (quality,), 0, None, webp)
+    recipe = Recipe(size, usable, 0, pixels // 4, (quality,), 0, None, webp, _COLOURED_QUALITY)
     return Fault("reencode", 0, recipe, looks_unscaled=size == seen)

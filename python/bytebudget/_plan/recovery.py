@@ -17,6 +17,7 @@ from bytebudget._rejections.echoes import without_echo
 from bytebudget._rejections.media_faults import MediaFault, media_fault
 from bytebudget._request import notes
 from bytebudget._request.index import Index
+from bytebudget._request.measures import lengths
 
 MAX_SENDS = 6
 
@@ -28,7 +29,7 @@ _BYTES_A_TOKEN = 100
 """Text has about four. At this many, a request is nearly all media."""
 _FEW_TOKENS = 8000
 _OUTAGE_KINDS = ("outage", "suspected_size")
-_BAD_REQUEST = (400, 415, 422)
+_VAGUE = (400, 415, 422, 500)
 
 Remedy = Literal["fewer bytes", "fewer tokens", "a change"]
 _REMEDIES: dict[str, Remedy] = {"body_too_large": "fewer bytes", "context_overflow": "fewer tokens"}
@@ -80,10 +81,10 @@ def recover(
     fault = media_fault(status, body)
     if sent.has_surrogate and mentions("surrogate", status, body):
         kind, learned = "surrogate", state.knowing(call.index, rejects_surrogates=True)
+    elif _may_be_about_webp(call, state, sent, originals, Rejected(status, body)):
+        kind, learned = "image_format", state.knowing(call.index, False, rejects_webp=True)
     elif refusal and refusal.kind != "bad_image" and (limited := learning.limit()):
         kind, learned = learning.refusal.kind, limited
-    elif _may_be_about_webp(state, sent, originals, status, body, _fault(refusal, fault)):
-        kind, learned = "image_format", state.knowing(call.index, False, rejects_webp=True)
     elif (fault := _fault(refusal, fault)) and (
         blamed := (yield from blame(call, state, sent, originals, fault, str(body), sends_left))
     ):
@@ -163,25 +164,30 @@ def _strings(value: object) -> Iterator[str]:
 
 
 def _may_be_about_webp(
-    state: CallState,
-    sent: Index,
-    originals: Mapping[str, str],
-    status: int | None,
-    body: Any,
-    fault: MediaFault | None,
+    call: Call, state: CallState, sent: Index, originals: Mapping[str, str], failure: Rejected
 ) -> bool:
     """Until the guard's own WebP has passed once, it is the first suspect for a vague error."""
     webps = [image for image in sent.images if image.header and image.header.format == "webp"]
     if not webps or state.overrides.rejects_webp or state.settings.images == "off":
         return False
+    status, body = failure.status, failure.body
+    refusal, fault = classify_error(status, body), media_fault(status, body)
     if fault and fault.media_type:
         return fault.media_type == "image/webp"
-    is_about_images = fault and "image" in fault.kinds and fault.why in ("invalid", "unsupported")
-    passed = max((record.sent for record in state.accepted if opens(record, sent)), default=0)
+    if refusal and refusal.kind == "image_too_large":  # as in "PNG or JPEG, under 5 MB"
+        is_explained = max(lengths(sent.images)) > (refusal.figure or 0)
+    elif refusal:
+        is_explained = refusal.kind != "bad_image"
+    elif fault:
+        is_remote = fault.why == "unreachable" and not all(image.data for image in sent.images)
+        is_explained = is_remote or fault.why == "too_many" or "image" not in fault.kinds
+    else:
+        is_explained = status not in _VAGUE
+    is_same_model = sent.envelope.model == call.index.envelope.model
+    passed = max((r.sent for r in state.accepted if is_same_model and opens(r, sent)), default=0)
     is_untried = webps[0].path[0] >= sent.system_count + passed
     is_ours = any(notes.content_id(image) in originals for image in webps)
-    is_vague = not fault and status in _BAD_REQUEST and not classify_error(status, body)
-    return is_untried and is_ours and bool(is_about_images or is_vague)
+    return is_untried and is_ours and not is_explained
 
 
 def _after_outage(

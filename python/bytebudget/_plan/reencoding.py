@@ -49,7 +49,8 @@ def of_image(
     keeps_size = media.detail == "original" or history.format.is_never_scaled(
         history.messages, media
     )
-    return reencoding.reencoding(media.header, settings, history.envelope.model, keeps_size, edge)
+    model = history.envelope.model or history.format.name  # Gemini's requests do not name it
+    return reencoding.reencoding(media.header, settings, model, keeps_size, edge)
 
 
 def instead_of(

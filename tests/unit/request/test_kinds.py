@@ -27,7 +27,7 @@ VALUES = st.recursive(
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.dictionaries(
-            st.sampled_from(["data", "url", "text", "é\n", "\ud83d"]), inner, max_size=3
+            st.sampled_from(["data", "url", "text", "é\n", "\udc97"]), inner, max_size=3
         )
     ),
     max_leaves=6,
