@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from bytebudget._engine.fitting import Fitted
     from bytebudget._media.compress import CompressedImage, compress_image, tile_image
     from bytebudget._observe.usage import UsageReport, usage_report
+    from bytebudget._recall import recall, recall_schema
     from bytebudget._rejections.classify import Refusal, classify_error
     from bytebudget._size import estimate
     from bytebudget.events import Event
@@ -37,6 +38,8 @@ _LAZY = {
     "estimate": "_size",
     "measure": "_core",
     "namespace": "_engine.context",
+    "recall": "_recall",
+    "recall_schema": "_recall",
     "tile_image": "_media.compress",
     "usage_report": "_observe.usage",
     "wrap": "_api",
@@ -61,6 +64,8 @@ __all__ = [
     "estimate",
     "measure",
     "namespace",
+    "recall",
+    "recall_schema",
     "tile_image",
     "usage_report",
     "wrap",

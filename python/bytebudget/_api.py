@@ -15,14 +15,15 @@ from bytebudget._engine.effects import Flow
 from bytebudget._engine.fitting import Fitted
 from bytebudget._formats import format_named, format_of
 from bytebudget._formats.base import COMPACT, Dialect
+from bytebudget._formats.media import Media
 from bytebudget._media.pdf import page_count
 from bytebudget._observe.observer import Listener, Observer
 from bytebudget._options import Options, Summarize, Where
+from bytebudget._plan.recall import Contents, as_part
 from bytebudget._request.endpoint import Endpoint
 from bytebudget._request.kinds import ObjectRequest
-from bytebudget._request.notes import content_id
 from bytebudget._store import open_store
-from bytebudget.errors import SettingsError
+from bytebudget.errors import RequestError, SettingsError
 from bytebudget.events import Event
 
 T = TypeVar("T")
@@ -116,12 +117,22 @@ class Guard:
         return await self._arun(fitting.compact, request, where, _through(call))
 
     def recall(self, request: Request, id: str, **where: Unpack[Where]) -> dict[str, Any] | None:
-        """The part of `request` that a placeholder with this id stands for, if it is there."""
+        """The part of `request` that a placeholder with this id stands for, if it is there.
+
+        Raises:
+            RequestError: `request` is not a whole request, such as one with only its messages.
+        """
+        if not isinstance(request, Mapping):
+            raise RequestError(
+                f"recall needs the whole request, as a dict, and got a {type(request).__name__}"
+            )
         given = ObjectRequest(request)
         format = Endpoint.at(**where).format or self._context.format or format_of(given.body)
         history = given.index(format, COMPACT, "", page_count)
-        wanted = id.strip().lower()
-        return next((media.part for media in history.media if content_id(media) == wanted), None)
+        content = Contents(history).find(id.strip().lower(), len(history.messages))
+        if isinstance(content, Media):
+            return content.part
+        return None if content is None else as_part(history, content)
 
     def flush(self) -> None:
         """Wait for background summaries, and for what is on its way to the store."""

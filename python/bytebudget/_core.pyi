@@ -108,6 +108,10 @@ class Items:
     def surrogates(self) -> list[bool]:
         """Whether any string in it holds half of a UTF-16 pair."""
 
+    @property
+    def recalls(self) -> list[int]:
+        """The positions of the items in which a string may be a recall marker."""
+
 def index(
     items: list[Any], schema: Schema, ensure_ascii: bool, separators: tuple[str, str], /
 ) -> Items:

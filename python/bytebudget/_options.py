@@ -62,6 +62,7 @@ class Options(TypedDict, total=False):
     trigger_bytes: Size
     trigger_ratio: float
     mid_loop_tokens: bool
+    background: bool
     summary_model: str | None
     summary_tokens: int
     images: Literal["auto", "repair", "compress", "off"]

@@ -14,6 +14,7 @@ EventKind = Literal[
     "cut",
     "drop",
     "unsign",
+    "recall",
     "checkpoint",
     "compact",
     "roll",

@@ -109,7 +109,7 @@ def test_the_newest_image_is_compressed_before_it_is_given_up(wire):
     fitted = offload(limit=600_000).fit(wire.request(messages))
     wire.check(fitted.request)
     assert fitted.bytes <= 600_000
-    assert decoded(images_in(fitted.request)[-1]).startswith(b"\xff\xd8")
+    assert decoded(images_in(fitted.request)[-1]).startswith((b"\xff\xd8", b"RIFF"))
     assert [event.kind for event in fitted.actions][-1] == "repair"
 
 
@@ -122,10 +122,11 @@ def test_a_document_that_can_never_fit_takes_nothing_with_it(wire):
     assert fitted.bytes < 20_000
 
 
-def test_text_is_never_edited_and_the_provider_decides(wire):
-    request = wire.request(wire.agent(5, 20_000, text=30_000))
-    fitted = offload(limit=100_000).fit(request)
-    assert all(words(30_000, n).encode() in wire.dumps(fitted.request) for n in range(5))
+def test_what_people_wrote_is_never_edited_and_the_provider_decides(wire):
+    turns = [(wire.user(words(20_000, n)), wire.answer(words(20_000, -n))) for n in range(1, 4)]
+    messages = [*(m for turn in turns for m in turn), *wire.agent(5, 20_000)]
+    fitted = offload(limit=100_000).fit(wire.request(messages))
+    assert fitted.request[wire.key][-len(messages) :][:6] == messages[:6]
     assert not images_in(fitted.request)
     assert fitted.actions[-1].reason == "over_limit"
 

@@ -9,7 +9,7 @@ def test_the_public_names():
     assert set(dir(bytebudget)) == {
         *("wrap", "Guard", "Fitted", "Event", "namespace", "compaction_request"),
         *("estimate", "measure", "classify_error", "Refusal", "usage_report", "UsageReport"),
-        *("compress_image", "tile_image", "CompressedImage"),
+        *("compress_image", "tile_image", "CompressedImage", "recall", "recall_schema"),
         *("ByteBudgetError", "CompactionError", "ImageError", "RequestError"),
         *("SettingsError", "StoreError"),
     }

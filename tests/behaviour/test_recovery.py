@@ -63,7 +63,7 @@ def test_each_send_is_smaller_and_there_are_six_at_most():
 def test_a_retry_that_frees_nothing_is_not_made_and_nothing_is_learned():
     provider, guard = Provider(limit=1000), Guard(strategy="offload")
     with pytest.raises(Rejection, match="413"):
-        guard.send(CHAT.request(CHAT.agent(9, text=500)), provider)
+        guard.send(CHAT.request(CHAT.agent(9, text=100)), provider)
     assert len(provider.received) == 1
     assert guard.fit(CHAT.request(CHAT.agent(1))).limit is None
 

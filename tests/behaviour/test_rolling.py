@@ -121,7 +121,7 @@ def test_a_long_history_message_is_cut_with_a_count(wire):
     messages = [wire.user("Tell me."), wire.answer(text), wire.user(text)]
     sent = rolling(breakpoints=False).fit(wire.request(messages)).request
     cut = text_in(sent[wire.key][-2]).split("\n", 1)[1]
-    head, count, tail = re.split(r"\n\[bytebudget: (\d+) characters left out]\n", cut)
+    head, count, tail = re.split(r"\n\[bytebudget: (\d+) characters left out, id .*]\n", cut)
     assert 11_990 <= len(cut) <= 12_000
     assert len(head) + int(count) + len(tail) == 20_000
     assert text.startswith(head)

@@ -352,7 +352,8 @@ def test_what_pieces_skip_is_reported_to_the_model_and_the_application(events):
 def test_finished_pieces_are_kept_for_the_retry():
     provider, guard = Provider(limit=50_000), Guard(limit=50_000)
     provider.rule = refusing(429, "Later.", lambda got: len(provider.received) == 3)
-    request = CHAT.request(CHAT.agent(60, text=3000))
+    turns = ([CHAT.user("Go on."), CHAT.answer(words(3000, n))] for n in range(60))
+    request = CHAT.request([*(message for turn in turns for message in turn), CHAT.user("And?")])
     with pytest.raises(Rejection, match="429"):
         guard.send(request, provider)
     guard.send(request, provider)

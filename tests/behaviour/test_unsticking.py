@@ -254,7 +254,7 @@ MCP = [
 def test_every_kind_of_oversized_result_is_cut(wire, step):
     fitted = Guard(limit=100_000).fit(wire.request([wire.user("Go."), *step]))
     assert fitted.bytes < 100_000
-    assert "characters left out]" in text_in(fitted.request)
+    assert "characters left out, id " in text_in(fitted.request)
 
 
 URI = f"data:application/pdf;base64,{b64(pdf(1) + bytes(100_000))}"

@@ -223,8 +223,14 @@ def test_a_6000_character_task_and_its_mock_up_stay(wire):
 
 @pytest.mark.parametrize("status", [429, 500, 529])
 def test_a_summary_that_is_worth_retrying_reaches_the_caller_and_drops_nothing(wire, status):
-    history = [*wire.agent(14, text=2000), wire.answer("Next?"), wire.user("Never touch prod.")]
-    history += wire.agent(14, text=2000, first=50)[1:]
+    turns = [m for n in range(14) for m in (wire.answer(words(2000, n)), wire.user("Go on."))]
+    history = [
+        wire.user("Go."),
+        *turns,
+        wire.answer("Next?"),
+        wire.user("Never touch prod."),
+        *turns,
+    ]
     provider = Provider(wire, limit=50_000, rule=refusing(status, "Later.", is_summary))
     guard = Guard(limit=50_000)
     for _ in range(3):

@@ -60,6 +60,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     trigger_bytes: Count = DEFAULT_BUDGET
     trigger_ratio: Share = 0.8
     mid_loop_tokens: bool = True
+    background: bool = False
     summary_model: str | None = None
     summary_tokens: Positive = 8192
 

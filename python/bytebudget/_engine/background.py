@@ -1,14 +1,20 @@
 """Summaries that run after the reply: bounded in number and time, and never holding up exit."""
 
 import contextvars
+import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING
 
 from bytebudget._engine.effects import Spawn
 from bytebudget._forking import at_fork
 
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_POLL = 0.01
 MAX_AT_ONCE = 16
 """In one process. A summary that finds no room is tried again on the conversation's next call."""
 
@@ -20,6 +26,7 @@ class _Slots:
     def start_afresh(self) -> None:
         self.lock = threading.RLock()
         self.deadlines: dict[Future[None], tuple[bytes, float]] = {}
+        self.loops: dict[Future[None], AbstractEventLoop] = {}
         self.tasks: set[object] = set()  # a loop holds its tasks only weakly
 
     def take(self, job: Spawn) -> Future[None] | None:
@@ -29,7 +36,7 @@ class _Slots:
             OverflowError: There is no room.
         """
         with self.lock:
-            ends = [end for key, end in self.deadlines.values() if key == job.key]
+            ends = [end for key, end in self.deadlines.values() if key in job.related]
             if any(end > time.monotonic() for end in ends):
                 return None
             if len(self.deadlines) >= MAX_AT_ONCE or len(ends) > 1:
@@ -41,10 +48,34 @@ class _Slots:
     def release(self, over: Future[None]) -> None:
         with self.lock:
             self.deadlines.pop(over, None)
+            self.loops.pop(over, None)
+
+    def is_running(self, keys: Collection[bytes], blocked: object) -> bool:
+        """A task gets nowhere while its loop is stopped, or is `blocked` by the one who asks."""
+        with self.lock:
+            return any(
+                (loop := self.loops.get(over)) is None
+                or (loop.is_running() and loop is not blocked)
+                for over, (key, end) in self.deadlines.items()
+                if key in keys and end > time.monotonic()
+            )
 
 
 _slots = _Slots()
 at_fork(after_in_child=_slots.start_afresh)
+
+
+def wait_for(keys: Collection[bytes]) -> None:
+    asyncio = sys.modules.get("asyncio")
+    while _slots.is_running(keys, asyncio and asyncio._get_running_loop()):
+        time.sleep(_POLL)
+
+
+async def await_for(keys: Collection[bytes]) -> None:
+    import anyio
+
+    while _slots.is_running(keys, None):
+        await anyio.sleep(_POLL)
 
 
 class Background:
@@ -106,6 +137,7 @@ class Background:
         if not (started := self._start(job)):
             return
         over, end = started
+        _slots.loops[over] = loop
 
         async def run() -> None:
             try:

@@ -7,10 +7,11 @@ from functools import partial
 from inspect import isawaitable, iscoroutine
 from typing import Any, NamedTuple, Protocol
 
-from bytebudget._engine import sharing
+from bytebudget._engine import background, sharing
 from bytebudget._engine.context import Context
 from bytebudget._engine.effects import (
     Add,
+    Await,
     Discard,
     Effect,
     Flow,
@@ -115,6 +116,8 @@ class Driver:
                     return effect.failure.close and effect.failure.close()
             case Join():
                 return sharing.join((id(store), effect.key))
+            case Await():
+                background.wait_for(effect.keys)
             case Spawn():
                 self._spawn(effect)
         return None
@@ -134,7 +137,7 @@ class _Done(NamedTuple):
     result: Any
 
 
-_ON_THE_LOOP = Send | Summarize | Discard | Join | OnComplete | Spawn
+_ON_THE_LOOP = Send | Summarize | Discard | Join | Await | OnComplete | Spawn
 
 
 class AsyncDriver(Driver):
@@ -200,6 +203,8 @@ class AsyncDriver(Driver):
                     return await settled(self._perform(effect))
             case Join():
                 return await sharing.ajoin((id(self.context.store), effect.key))
+            case Await():
+                return await background.await_for(effect.keys)
             case _:
                 return self._perform(effect)
 

@@ -1,6 +1,6 @@
 """What a flow can ask its driver for. A flow does no I/O: it yields these, and is sent answers."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from math import inf
 from typing import Any, TypeAlias, TypeVar
 
@@ -85,11 +85,19 @@ class Spawn(Struct):
     """Run a flow in the background. It returns what went wrong, if anything did."""
 
     key: bytes
-    """Jobs with one key do the same work."""
+    related: Collection[bytes]
+    """The keys of the jobs that would do the same work, its own among them."""
     flow: "Flow[str | None]"
     timeout: float
     warn: Callable[[str], None]
 
 
-Effect = Need | Load | Save | Add | Send | Summarize | Discard | Join | Unblock | OnComplete | Spawn
+class Await(Struct):
+    """Wait for the background jobs of this process that have one of these keys."""
+
+    keys: Collection[bytes]
+
+
+_Waiting = Join | Await | Unblock | OnComplete | Spawn
+Effect = Need | Load | Save | Add | Send | Summarize | Discard | _Waiting
 Flow: TypeAlias = Generator[Effect, Any, T]

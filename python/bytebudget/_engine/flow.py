@@ -11,7 +11,7 @@ from bytebudget._observe.observer import Observer
 from bytebudget._plan import events, planner, recording, recovery
 from bytebudget._plan.call import Call
 from bytebudget._plan.outcomes import Accepted, Failure, Outcome, Response
-from bytebudget._plan.planner import STRATEGIES, Plan, is_light
+from bytebudget._plan.planner import Plan, is_light
 from bytebudget._plan.recovery import MAX_SENDS, Recovery
 from bytebudget._plan.state import CallState
 from bytebudget._plan.summary.policy import is_due_now
@@ -146,8 +146,8 @@ def _record(
             tokens = recording.input_tokens(state, sent, format, usage)
             record = recording.accepted(call, state, sent, tokens)
             yield from records.finish(call, state, record, observer, sent)
-            if STRATEGIES[state.settings.strategy].in_background:
-                yield from summaries.roll_if_due(context, call, plan, response.reply(), observer)
+            if not state.is_light:
+                yield from summaries.spawn_if_due(context, call, plan, record, response, observer)
         observer.end_span(call, plan, format, usage)
     except Exception as defect:
         observer.log_defect(defect)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from bytebudget._config.settings import Settings
 from bytebudget._engine.context import Context
-from bytebudget._engine.effects import Add, Flow, Join, Load, Save, Send, Spawn, Summarize
+from bytebudget._engine.effects import Add, Await, Flow, Join, Load, Save, Send, Spawn, Summarize
 from bytebudget._engine.records import load_checkpoints
 from bytebudget._formats.base import Reply
 from bytebudget._formats.draft import without
@@ -15,8 +15,8 @@ from bytebudget._observe.observer import Observer
 from bytebudget._plan import events
 from bytebudget._plan.call import Call
 from bytebudget._plan.loading import readable
-from bytebudget._plan.outcomes import Accepted, Failure, Outcome
-from bytebudget._plan.planner import Plan, plan
+from bytebudget._plan.outcomes import Accepted, Failure, Outcome, Response
+from bytebudget._plan.planner import STRATEGIES, Plan, plan
 from bytebudget._plan.recovery import Recovery
 from bytebudget._plan.state import CallState, Failed
 from bytebudget._plan.summary import answers, policy
@@ -24,9 +24,12 @@ from bytebudget._plan.summary.replies import Junk
 from bytebudget._plan.summary.requests import Ask, Summary, next_ask, prefix_as_sent
 from bytebudget._plan.triggers import MANUAL, QUIET_STEPS, Cause
 from bytebudget._records import decode, encode
-from bytebudget._records.calls import Attempt
+from bytebudget._records.calls import Attempt, CallRecord
 from bytebudget._records.checkpoints import Checkpoint
 from bytebudget.events import Event
+
+_BACKGROUND_TIMEOUT = 600
+"""Seconds for a compaction, whose requests have the client's own timeout too."""
 
 
 def compact_if_due(
@@ -35,6 +38,11 @@ def compact_if_due(
     """Summarise, unless eviction suffices, it would not help, or it was done a moment ago."""
     if not (yield from policy.could_help(call, planned)):
         return planned
+    if policy.can_defer(planned):  # but use a summary that is ready, however long it took
+        state, _ = yield from load_checkpoints(call, planned.state)
+        return planned if state == planned.state else (yield from plan(call, state))
+    if planned.state.settings.background:
+        yield Await(_job_keys(call, planned.state))
     keys = call.keys.checkpoints(call.stored(call.index.starts[-1]))
     release = yield Join(keys[bool(planned.state.prompt_changed_at)])
     try:
@@ -42,6 +50,8 @@ def compact_if_due(
         if state != planned.state:
             planned = yield from plan(call, state)
         if not planned.cause or (recent and policy.can_wait(planned, recent)):
+            return planned
+        if policy.can_defer(planned):
             return planned
         return (yield from compact(context, call, planned, planned.cause, sent_under, observer))
     finally:
@@ -82,43 +92,54 @@ def compact(
     return after
 
 
-def roll_if_due(
-    context: Context, call: Call, planned: Plan, reply: Reply | None, observer: Observer
+def spawn_if_due(
+    context: Context,
+    call: Call,
+    planned: Plan,
+    record: CallRecord,
+    response: Response,
+    observer: Observer,
 ) -> Flow[None]:
-    if not (span := policy.span_to_roll(call, planned, reply)):
+    """After a reply, start the summary that no call has to wait for. Its cache is still warm."""
+    state, settings = planned.state, planned.state.settings
+    if STRATEGIES[settings.strategy].in_background:
+        span = policy.span_to_roll(call, planned, response.reply())
+        timeout, deadline = settings.summary_timeout, time.monotonic() + settings.summary_timeout
+    elif settings.background and policy.is_due_now(call, planned):
+        span = range(len(call.index.messages)) if policy.can_defer(planned) else None
+        timeout, deadline = _BACKGROUND_TIMEOUT, None
+        planned = replace(planned, state=replace(state, accepted=(record, *state.accepted)))
+    else:
         return
 
     def warn(problem: str) -> None:
-        message = f"No rolling summary could be had ({problem}); the next call tries again."
+        message = f"No summary could be had in the background ({problem}); a later call tries."
         observer.emit(Event("warning", "summary_failed", message))
         observer.deliver()
 
-    timeout = planned.state.settings.summary_timeout
-    job = _Job(context, call, observer, planned, time.monotonic() + timeout)
-    # Turns that come while it runs would start others that cover the same messages.
-    key = call.keys.chain[max(1, call.stored(span.start))] + call.keys.chain[2]
-    yield Spawn(key, _roll(job, planned.state, span), timeout, warn)
+    if span:
+        flow = _in_background(_Job(context, call, observer, planned, deadline), planned, span)
+        yield Spawn(call.keys.job(call.length), _job_keys(call, state), flow, timeout, warn)
 
 
-def _roll(job: "_Job", state: CallState, span: range) -> Flow[str | None]:
+def _job_keys(call: Call, state: CallState) -> set[bytes]:
+    """Those of the summaries that this conversation may have started since its checkpoint."""
+    earliest = state.checkpoint.cut if state.checkpoint else 0
+    return {call.keys.job(end) for end in map(call.stored, call.index.ends) if end > earliest}
+
+
+def _in_background(job: "_Job", planned: Plan, span: range) -> Flow[str | None]:
     """Store the checkpoint. Returns what went wrong, if anything did."""
-    state, recent = yield from _look_again(job.call, state, job.observer)
-    cut, settings = job.call.stored(span.stop), state.settings
-    if (recent and recent.missed) or any(each.cut == cut for each in state.checkpoints):
+    state, recent = yield from _look_again(job.call, planned.state, job.observer)
+    summary = yield from policy.after_reply(job.call, planned, state, recent, span)
+    if not summary:
         return None
-    summary = Summary(
-        state=state,
-        sent_under=settings,
-        cuts=(span.stop,),
-        rolling=True,
-        in_pieces=True,
-        model=settings.summary_model,
-    )
     _, result = yield from job.run(summary)
     if isinstance(result, Failed):
         return result.why
-    message = f"Summarised {len(span)} messages in the background."
-    job.observer.emit(Event("roll", "tail_chars", message, count=len(span)))
+    cause = Cause("tail_chars") if summary.rolling else planned.cause or MANUAL
+    count = len(span) if summary.rolling else result.checkpoint.cut
+    job.observer.emit(events.summarised(summary, cause, count))
     return None
 
 

@@ -126,6 +126,16 @@ class Anthropic(Format):
     def is_prefill(self, message: Json) -> bool:
         return True
 
+    def is_error(self, message: Json, path: Path) -> bool:
+        return bool(dig(message, *path[:2], "is_error"))
+
+    def image_part(self, base64: str, media_type: str) -> Json:
+        source = {"type": "base64", "media_type": media_type, "data": base64}
+        return {"type": "image", "source": source}
+
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        return {"name": name, "description": description, "input_schema": schema}
+
     def replace_media(self, draft: Draft, media: Media, text: str) -> None:
         # A web fetch result must hold a document, and citations count documents by position.
         if media.path[-1] == "content" or dig(media.part, "citations", "enabled"):

@@ -27,6 +27,7 @@ _NOT_FOR_THE_MODEL = re.compile(
     r"|^(user|safety_?\w+|labels|stop\w*|text|reasoning|thinking|verbosity|include|truncation"
     r"|prediction|modalities|cache_control|function_call|context_management|\w*betas?|tags)$"
 )
+_MISTRAL = re.compile("(mis|mix|code|dev|magi|pix|minis|vox)s?tral", re.IGNORECASE)
 _TEXT_KEYS = ("text", "stdout", "stderr", "logs", "output", "content", "source", "searchResult")
 
 
@@ -171,6 +172,24 @@ class Format(ABC):
     def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
         """What is in a part that `schema` found."""
 
+    def whole_result(self, path: Path) -> Path:
+        """The place of the tool result that `path` leads into: a part, or a whole message."""
+        is_part = self.results_hold_images and path[1:2] == (self.content_key,)
+        return path[:3] if is_part else path[:1]
+
+    def alone(self, messages: list[Json], result: Path) -> Json:
+        """The message with that result, and with no other."""
+        message = messages[result[0]]
+        return {**message, self.content_key: [dig(messages, *result)]} if result[1:] else message
+
+    def is_error(self, message: Json, path: Path) -> bool:
+        """Whether the result that `results` gave at `path` is marked as a failure."""
+        return False
+
+    def result_holds(self, media: Media, model: str) -> bool:
+        """Whether a tool result may have `media` in it."""
+        return self.results_hold_images and media.kind in ("image", "document")
+
     def is_signed(self, message: Json) -> bool:
         """Whether `message` holds something that the provider signed."""
         return False
@@ -191,6 +210,10 @@ class Format(ABC):
         """Whether a system message in mid-history holds for one turn only."""
         return False
 
+    def needs_reply_after_results(self, model: str) -> bool:
+        """Whether a user message right after a tool result is rejected."""
+        return bool(_MISTRAL.search(model))
+
     def is_prefill(self, message: Json) -> bool:
         """Whether a model message that ends a request is the start of the reply."""
         return False
@@ -199,6 +222,17 @@ class Format(ABC):
 
     def text_part(self, text: str) -> Json:
         return {"type": self.text_type, "text": text} if self.text_type else {"text": text}
+
+    @abstractmethod
+    def image_part(self, base64: str, media_type: str) -> Json: ...
+
+    def portable(self, media: Media) -> Json | None:
+        """Its part, fit to be sent again in another message. None if only its own can hold it."""
+        return without(media.part, *self.marker_keys) if media.is_named else None
+
+    @abstractmethod
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        """The definition of a function that the model may call."""
 
     def user_message(self, content: str | list[Json]) -> Json:
         if isinstance(content, str) and not self.text_type:
@@ -217,6 +251,26 @@ class Format(ABC):
     def set_result(self, draft: Draft, path: Path, text: str) -> None:
         """Put `text` in place of something that `results` gave."""
         draft.set(path, text)
+
+    def attach(self, draft: Draft, path: Path, text: str, part: Json) -> None:
+        """Make `text` and `part` the whole of the result whose only text is at `path`."""
+        if path[-1] in ("text", "json"):
+            path, part = path[:-2], part | self.marker(draft.at(path[:-1]))
+        draft.set(path, [self.text_part(text), part])
+
+    def move_out(self, draft: Draft, media: Media, label: str, model: str) -> None:
+        """Take `media` out of its tool result, and send it right after all of the results."""
+        at, parts = media.path[0], [self.text_part(label), media.part]
+        del draft.at(media.path[:-1])[media.path[-1]]
+        if self.whole_result(media.path)[1:]:
+            draft.at((at, self.content_key)).extend(parts)
+            return
+        while (later := draft.messages[at + 1 : at + 2]) and self.role(*later) == "tool":
+            at += 1
+        is_first = at not in draft.added
+        draft.added[at] = [*draft.added.get(at, ()), self.user_message(parts)]
+        if is_first and self.needs_reply_after_results(model):
+            draft.insert_after((at,), self.model_message("Understood."))
 
     def replace_media(self, draft: Draft, media: Media, text: str) -> None:
         """Put `text` in place of `media`, keeping its cache marker."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bytebudget._core import Schema
+from bytebudget._core import Schema, from_base64
 from bytebudget._formats.base import (
     LITERAL_KEYS,
     SPACED,
@@ -105,6 +105,27 @@ class Bedrock(Format):
             return super().append_user(messages, text)
         *earlier, last = messages  # roles have to alternate
         return [*earlier, {**last, "content": [*self.parts(last), self.text_part(text)]}]
+
+    def is_error(self, message: Json, path: Path) -> bool:
+        return bool(dig(message, *path[:3], "status") == "error")
+
+    def result_holds(self, media: Media, model: str) -> bool:
+        """Only these two families take more than text and JSON there."""
+        return media.kind != "audio" and bool(re.search("claude|nova", model))
+
+    def image_part(self, base64: str, media_type: str) -> Json:
+        source = {"bytes": from_base64(base64)}
+        return {"image": {"format": media_type.removeprefix("image/"), "source": source}}
+
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        spec = {"name": name, "description": description, "inputSchema": {"json": schema}}
+        return {"toolSpec": spec}
+
+    def attach(self, draft: Draft, path: Path, text: str, part: Json) -> None:
+        if document := part.get("document"):  # no two in a request may have the same name
+            name = f"{str(document.get('name'))[:150]} (recalled {path[0]}-{path[2]})"
+            part = {"document": {**document, "name": name}}
+        super().attach(draft, path, text, part)
 
     def set_image(self, draft: Draft, media: Media, data: str | bytes, media_type: str) -> None:
         image = {"format": media_type.removeprefix("image/"), "source": {"bytes": data}}

@@ -105,6 +105,34 @@ class Gemini(Format):
     def is_signed(self, message: Json) -> bool:
         return any(_get(part, "thoughtSignature") for part in self.parts(message))
 
+    def is_error(self, message: Json, path: Path) -> bool:
+        return bool(dig(message, *path, "error"))
+
+    def result_holds(self, media: Media, model: str) -> bool:
+        is_inline_image = media.kind == "image" and media.data is not None
+        return is_inline_image and bool(re.search("gemini-[3-9]", model))
+
+    def image_part(self, base64: str, media_type: str) -> Json:
+        return {"inlineData": {"mimeType": media_type, "data": base64}}
+
+    def portable(self, media: Media) -> Json | None:
+        """A display name has to be unique, and only a function's response may have one."""
+        key = _key(media.part, "fileData" if media.data is None else "inlineData")
+        blob = media.part.get(key)
+        return {key: without(blob, *_spellings("displayName"))} if blob else None
+
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        function = {"name": name, "description": description, "parameters": schema}
+        return {"functionDeclarations": [function]}
+
+    def attach(self, draft: Draft, path: Path, text: str, part: Json) -> None:
+        self.set_result(draft, path, text)
+        draft.at(path[:-1])["parts"] = [part]
+
+    def move_out(self, draft: Draft, media: Media, label: str, model: str) -> None:
+        super().move_out(draft, media, label, model)
+        del draft.at(media.path[:-2])["parts"]
+
     def replace_media(self, draft: Draft, media: Media, text: str) -> None:
         if not _in_response(media):
             super().replace_media(draft, media, text)

@@ -38,6 +38,8 @@ class Media:
     """Of an inline image."""
     stand_in: bool = False
     """Whether the format demands an image in its place."""
+    is_named: bool = True
+    """Whether the format knows its kind of part."""
     repairable: bool = True
     removable: bool = True
     from_user: bool = False
@@ -82,7 +84,7 @@ def unnamed_media(path: Path, part: Json, size: int) -> Media:
     files = (value for _, value in leaves if isinstance(value, Data))
     data = max(files, key=len)
     label = next((str(value) for key, value in leaves if key in _LABEL_KEYS), None)
-    media = Media(path, part, size, "document", data, label, repairable=False)
+    media = Media(path, part, size, "document", data, label, is_named=False, repairable=False)
     if data[:5] == "data:":
         media.at(data)
     header, keys = read_header(data), " ".join(key for key, _ in leaves)

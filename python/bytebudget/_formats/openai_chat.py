@@ -113,6 +113,13 @@ class OpenAIChat(OpenAI):
         message = without(message, *_THINKING_KEYS)
         return message if message.get("content") or message.get("tool_calls") else None
 
+    def image_part(self, base64: str, media_type: str) -> Json:
+        return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{base64}"}}
+
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        function = {"name": name, "description": description, "parameters": schema}
+        return {"type": "function", "function": function}
+
     def replace_media(self, draft: Draft, media: Media, text: str) -> None:
         if media.path[1] != "images":
             super().replace_media(draft, media, text)

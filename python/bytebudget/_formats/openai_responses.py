@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bytebudget._core import Schema
-from bytebudget._formats.base import LITERAL_KEYS, Reply, Role, nested_strings, without_inner
+from bytebudget._formats.base import (
+    LITERAL_KEYS,
+    Reply,
+    Role,
+    bare_base64,
+    nested_strings,
+    without_inner,
+)
 from bytebudget._formats.draft import GONE, Draft, Json, Path, dig, without
 from bytebudget._formats.media import Media, unnamed_media
 from bytebudget._formats.openai_chat import OpenAI, file_media
@@ -127,6 +134,21 @@ class OpenAIResponses(OpenAI):
 
     def is_sealed(self, message: Json) -> bool:
         return message.get("type") == "compaction"
+
+    def image_part(self, base64: str, media_type: str) -> Json:
+        return {"type": "input_image", "image_url": f"data:{media_type};base64,{base64}"}
+
+    def portable(self, media: Media) -> Json | None:
+        if media.stand_in:
+            return {**without(media.part, *self.marker_keys), "type": "input_image"}
+        if str(media.part.get("type")).startswith("input_"):
+            return super().portable(media)
+        data, header = bare_base64(str(media.data or "")), media.header
+        return self.image_part(str(data), header.media_type) if header else None
+
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        function = {"name": name, "description": description, "parameters": schema}
+        return {"type": "function", **function, "strict": False}
 
     def replace_media(self, draft: Draft, media: Media, text: str) -> None:
         match media.part["type"]:

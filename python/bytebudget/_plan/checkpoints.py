@@ -91,7 +91,7 @@ def _content(checkpoint: Checkpoint, quotes: Quotes, replaced: list[int]) -> str
             *(gap.format(count) for gap, count in gaps.items() if count),
         ]
     )
-    sections = [f"{heading}]\n{notes.escaped(checkpoint.summary)}", *words]
+    sections = [f"{heading}]\n{notes.escaped(checkpoint.summary)}", *quotes.ids(replaced), *words]
     parts: list[Json] = []
     for is_text, run in groupby(sections, lambda section: isinstance(section, str)):
         if is_text:

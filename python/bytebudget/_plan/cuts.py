@@ -9,6 +9,7 @@ from typing import NamedTuple
 from bytebudget._plan.newest import moved_on
 from bytebudget._plan.passes import Inputs, Notice, Rewrite
 from bytebudget._request import notes
+from bytebudget._request.base64_runs import without_base64
 from bytebudget._request.codec import as_text
 from bytebudget._request.edits import SetText
 from bytebudget._request.index import Index
@@ -18,6 +19,9 @@ from bytebudget.events import EventKind
 _SHORTEST = 200
 _PASTE_SHARE = 0.25
 """User text that takes less of the cap than this is no paste, however full the request is."""
+_LARGE_SHARE = 0.1
+_CLEARED = Weight(500, 130)
+"""A result's placeholder, with the message around it."""
 _REPLY_LEFT_OUT = f"{notes.PREFIX} this reply was {notes.TO_SAVE_ROOM}, with no summary.]"
 
 
@@ -45,20 +49,33 @@ def results_in(history: Index, positions: Iterable[int]) -> list[SetText]:
 
 
 def cut_to(texts: list[SetText], length: int) -> list[Cut]:
-    """Take the middle out of those that are longer."""
-    longer = (text for text in texts if len(text.text) > length)
-    return [Cut(text, text._replace(text=notes.shortened(text.text, length))) for text in longer]
+    """Take the middle out of those that are longer. A result's base64 goes first, and whole."""
+
+    def cut(each: SetText) -> SetText:
+        text = without_base64(each.text) if each.is_result else each.text
+        return each._replace(text=notes.shortened(text, length))
+
+    return [Cut(each, cut(each)) for each in texts if len(each.text) > length]
 
 
 def cut_results(history: Index, inputs: Inputs) -> Rewrite | None:
-    """Cut the tool results of each step that could not fit even after a summary."""
+    """Cut the tool results of each step that could not fit even with all else given up."""
     cap, cuts = Weight.cap(inputs.state.settings.limit, inputs.window), list[Cut]()
-    for step in _steps_to_check(history, inputs, cap):
-        room = cap.left_by(history.fixed_weight(min(step.start, history.call_of(0))))
+    for step, before in _large_steps(history, inputs, cap):
+        opening = history.text_weight(range(history.system_count, history.call_of(0)))
+        room = cap.left_by(before + opening if _summarises(inputs) else before)
         if NOTHING.share_of(room) > 1:  # the opening will give way to a summary too
-            room = cap.left_by(history.fixed_weight(history.system_count))
-        if (weight := history.text_weight(step)).share_of(room) > 1:
-            cuts += _cut_for(history, inputs, results_in(history, step), room - weight)
+            room = cap.left_by(before)
+        if (weight := history.text_weight(step)).share_of(room) <= 1:
+            continue
+        whole = results_in(history, step)
+        texts = [each._replace(text=without_base64(each.text)) for each in whole]
+        weight -= _weight(history, whole) - _weight(history, texts)
+        shorter = (
+            _cut_for(history, inputs, texts, room - weight) if weight.share_of(room) > 1 else []
+        )
+        after = {each.path: each for each in (*texts, *(cut.after for cut in shorter))}
+        cuts += (Cut(each, after[each.path]) for each in whole if after[each.path] != each)
     what = "Cut {} characters from tool results that could not fit"
     return _rewrite(history, cuts, "cut", "oversized_step", what)
 
@@ -67,15 +84,14 @@ def cut_pastes(history: Index, inputs: Inputs) -> Rewrite | None:
     """Cut the user's texts that cannot fit, once the user has moved on from them."""
     settings, format, rejected_at = inputs.state.settings, history.format, inputs.rejected_at
     cap, cuts = Weight.cap(settings.limit, inputs.window), list[Cut]()
-    if not (steps := _steps_to_check(history, inputs, cap)):
+    if not (steps := _large_steps(history, inputs, cap)):
         return None
     # A summary makes room, and can read what the model has answered.
-    summarises = settings.strategy == "compact"
+    summarises, saved = _summarises(inputs), NOTHING
     until = moved_on(history, rejected_at, inputs.state.old_parts)
     until = (len(history.messages) - 1,) if inputs.is_prefix else until
-    before = history.fixed_weight(history.system_count)
-    for step in steps:
-        weight, room = history.text_weight(step), (cap * (1 - 2 * GRAIN)).left_by(before)
+    for step, before in steps:
+        weight, room = history.text_weight(step), (cap * (1 - 2 * GRAIN)).left_by(before - saved)
         if weight.share_of(room) > 1:
             users = [at for at in step if history.roles[at] == "user" or history.user_text(at)]
             users = users[:-1] if summarises and step.stop not in rejected_at else users
@@ -89,9 +105,9 @@ def cut_pastes(history: Index, inputs: Inputs) -> Rewrite | None:
             # Where a tool result is what does not fit, that is cut instead.
             if pasted.share_of(cap) > _PASTE_SHARE:
                 for cut in _cut_for(history, inputs, texts, spare):
-                    weight -= history.weigh(cut.before.text) - history.weigh(cut.after.text)
+                    lost = history.weigh(cut.before.text) - history.weigh(cut.after.text)
+                    saved += NOTHING if summarises else lost
                     cuts.append(cut)
-        before += NOTHING if summarises else weight
     what = "Cut {} characters from a user's message that cannot fit"
     return _rewrite(history, cuts, "cut", "paste", what)
 
@@ -116,13 +132,31 @@ def replies_to_clear(history: Index, excess: Weight) -> int:
     return 0
 
 
-def _steps_to_check(history: Index, inputs: Inputs, cap: Weight) -> list[range]:
-    """The opening and each step, or none if the whole is well within the cap."""
+def _summarises(inputs: Inputs) -> bool:
+    return inputs.state.settings.strategy == "compact"
+
+
+def _large_steps(history: Index, inputs: Inputs, cap: Weight) -> list[tuple[range, Weight]]:
+    """The steps that may be too large, each with the least that has to be sent before it."""
     if not inputs.window and history.bytes <= inputs.state.settings.budget:
         return []
     if history.fixed_weight(len(history.messages)).share_of(cap) < 1 - 3 * GRAIN:
         return []
-    return [range(history.system_count, history.call_of(0)), *history.steps()]
+    before, counted = history.fixed_weight(history.system_count), history.system_count
+    found = []
+    for step in history.steps_over((cap - before) * _LARGE_SHARE):
+        while not _summarises(inputs) and counted < step.start:
+            before, counted = before + _once_cleared(history, counted), counted + 1
+        found.append((step, before))
+    return found
+
+
+def _once_cleared(history: Index, at: int) -> Weight:
+    weight = history.text_weight(range(at, at + 1))
+    if history.roles[at] != "tool":
+        return weight
+    results = sum(1 for _ in history.format.results(history.messages[at]))
+    return weight.at_most(_CLEARED * results + history.weigh(history.user_text(at)))
 
 
 def _weight(history: Index, texts: list[SetText]) -> Weight:

@@ -6,10 +6,11 @@ from bytebudget._plan.passes import Notice
 from bytebudget._plan.planner import Plan
 from bytebudget._plan.recovery import OUTAGES, Recovery
 from bytebudget._plan.state import CallState
+from bytebudget._plan.summary.requests import Summary
 from bytebudget._plan.triggers import Cause
 from bytebudget._request.index import Index
 from bytebudget.errors import RequestError
-from bytebudget.events import Event, origin
+from bytebudget.events import Event, EventKind, origin
 
 CHECKPOINT_MISSED = Event(
     "warning",
@@ -105,6 +106,14 @@ def compacted(before: Plan, after: Plan, cause: Cause, cache_lost: bool) -> Even
         source=source,
         cache_lost=cache_lost,
     )
+
+
+def summarised(summary: Summary, cause: Cause, count: int) -> Event:
+    """In the background, so the call that will use it is not known yet."""
+    message = f"Summarised {count} messages in the background."
+    trigger, source = cause.trigger or (None, None)
+    kind: EventKind = "roll" if summary.rolling else "compact"
+    return Event(kind, cause.reason, message, count=count, trigger=trigger, source=source)
 
 
 def rejected(before: CallState, recovery: Recovery, sent: Index, failure: Failure) -> Event:

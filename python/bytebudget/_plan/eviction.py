@@ -1,17 +1,14 @@
-"""Which media to leave out.
+"""Which media and tool results to leave out.
 
 There is no state. The history is replayed call by call, and each call's decision depends only on
 what that call held, so any process gets the decisions that the earlier calls made.
 """
 
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
-from itertools import accumulate
 from math import inf
-from operator import sub
 
 from bytebudget import _core
 from bytebudget._config.settings import Settings
@@ -19,7 +16,10 @@ from bytebudget._formats.draft import Path
 from bytebudget._formats.image_tokens import image_tokens
 from bytebudget._formats.media import Media
 from bytebudget._media.header import base64_length
+from bytebudget._plan.clearing import Clearing
+from bytebudget._plan.gauge import Gauge
 from bytebudget._request import notes
+from bytebudget._request.edits import SetText
 from bytebudget._request.index import Index
 
 _STAND_IN_BYTES = 256  # the tiny image, and the message around the note
@@ -38,8 +38,10 @@ class Eviction:
     """Those among them whose tool call goes too."""
     shrunk: dict[Media, int] = field(default_factory=dict)
     """The images to compress, each with the base64 length it may have."""
+    cleared: dict[Path, SetText] = field(default_factory=dict)
+    """The tool results that lose their base64, or all of their text."""
     causes: dict[str, int] = field(default_factory=dict)
-    """Each limit that made media go, with the end of the last call at which it did."""
+    """Each limit that made something go, with the end of the last call at which it did."""
     exceeded: list[str] = field(default_factory=list)
     """The count caps that the request is over all the same."""
     newest_harmed: bool = False
@@ -52,46 +54,6 @@ class Eviction:
     """The end of the first call that reached `stop_at`. Nothing is decided from there on."""
 
 
-class _Gauge:
-    """One thing that is capped, as it stood at each call."""
-
-    def __init__(
-        self,
-        name: str,
-        per_message: Iterable[int],
-        gain: Callable[[Media], int],
-        cap: int,
-        ceiling: float | None = None,
-        base: int = 0,
-    ) -> None:
-        self.name = name
-        self.totals = list(accumulate(per_message, initial=base))
-        self.gain = gain
-        """What leaving out one piece of media frees."""
-        self.cap = cap
-        """Past this, a batch goes."""
-        self.ceiling = cap if ceiling is None else ceiling
-        """Past this, protected media go too."""
-        self.freed = 0
-        self.offered = self.counted = 0
-        """What the first `counted` candidates could free in all."""
-        self.queues: tuple[list[int], list[int]] = ([], [])
-        """The images and the other media that a batch may take, as heaps of candidates."""
-        self.first, self.latest = deque[int](), deque[int]()
-        """What came with the user's first and latest turns, which no batch takes."""
-
-    def discount(self, gains: Mapping[Media, int]) -> None:
-        """Take off what never went out, from the call at which it came."""
-        if gains:
-            less = [0] * len(self.totals)
-            for media, gain in gains.items():
-                less[media.path[0] + 1] += gain
-            self.totals = list(map(sub, self.totals, accumulate(less)))
-
-    def load(self, end: int) -> int:
-        return self.totals[end] - self.freed
-
-
 def plan_eviction(
     history: Index,
     settings: Settings,
@@ -101,6 +63,7 @@ def plan_eviction(
     moved_on: Path = (),
     was_rejected: bool = False,
     stop_at: int | None = None,
+    given: Index | None = None,
 ) -> Eviction:
     """Decide for the last call of `history`, by way of every call before it.
 
@@ -111,8 +74,9 @@ def plan_eviction(
         moved_on: The place before which an attachment that cannot fit may go unseen.
         was_rejected: Whether to give up what may go even if the request still does not fit.
         stop_at: A size in bytes at which to stop, before anything is given up for bytes.
+        given: The caller's request, in which results can be recalled. None for clearing none.
     """
-    replay = _Replay(history, settings, growth, unwanted, moved_on)
+    replay = _Replay(history, given, settings, growth, unwanted, moved_on)
     result = replay.run(window, was_rejected, stop_at or inf)
     replay.gauges.clear()  # they refer back to it, and a cycle would keep the history in memory
     return result
@@ -122,6 +86,7 @@ class _Replay:
     def __init__(
         self,
         history: Index,
+        given: Index | None,
         settings: Settings,
         growth: Mapping[Media, int],
         unwanted: Mapping[Media, str],
@@ -139,7 +104,9 @@ class _Replay:
         self.placeholders: dict[Media, str] = {}
         self.left: dict[Media, int] = {}
         """The bytes that stay where each piece of media was."""
-        self.gauges: list[_Gauge] = []
+        self.gauges: list[Gauge] = []
+        self.clearing = Clearing(history, given, settings, self.gauges, self.result.causes)
+        self.result.cleared = self.clearing.edits
         self.marker_bytes = sum(history.marker_sizes)
         self.uncounted = 0
         """The bytes that the gauge for them leaves out."""
@@ -153,7 +120,7 @@ class _Replay:
             gauge.discount({media: self._freed(gauge, media, False) for media in unwanted})
         self.result.out = {media: self._placeholder(media) for media in unwanted}
         # A cap that the whole history is within never took part in any decision.
-        self.gauges = [
+        self.gauges += [
             gauge
             for gauge in gauges
             if gauge.totals[-1] > gauge.cap or self._reaches(gauge, len(history.messages), stop_at)
@@ -184,12 +151,12 @@ class _Replay:
                 if gauge.load(end) > gauge.cap:
                     self._batch(gauge, ends, call)
                 if gauge.load(end) > gauge.ceiling:
-                    self._last_resort(gauge, end, new, was_rejected and end == ends[-1])
+                    self._last_resort(gauge, ends, call, new, was_rejected and end == ends[-1])
         over = (gauge.name for gauge in self.gauges if gauge.load(ends[-1]) > gauge.cap)
         self.result.exceeded = [name for name in over if name not in ("limit", "window")]
         return self.result
 
-    def _reaches(self, gauge: _Gauge, end: int, size: float) -> bool:
+    def _reaches(self, gauge: Gauge, end: int, size: float) -> bool:
         """By its exact size, as a summary's trigger goes. A first call has only its limit."""
         history, load = self.history, gauge.load(end)
         if gauge.name != "limit":
@@ -199,15 +166,16 @@ class _Replay:
         markers = 0 if end == len(history.messages) else self.marker_bytes
         return load > gauge.cap or load + self.uncounted - markers >= size
 
-    def _queue(self, gauge: _Gauge, number: int, end: int) -> None:
+    def _queue(self, gauge: Gauge, number: int, end: int) -> None:
         media = self.candidates[number]
         is_file = media.kind != "image"
         if is_file and gauge.name == "limit" and self._gain(gauge, media) > gauge.ceiling:
-            self._leave_out(media, gauge, end)  # before a batch takes the others in vain
+            # At once, before a batch takes the others in vain.
+            self._leave_out(media, gauge, end, notes.TOO_LARGE)
         else:
             heappush(gauge.queues[is_file], number)
 
-    def _new_turn(self, gauge: _Gauge, end: int) -> None:
+    def _new_turn(self, gauge: Gauge, end: int) -> None:
         task_end = self.history.call_of(self.history.user_turns[0])
         while gauge.latest:
             if self.candidates[number := gauge.latest.popleft()].path[0] < task_end:
@@ -215,7 +183,7 @@ class _Replay:
             else:
                 self._queue(gauge, number, end)
 
-    def _gauges(self, window: int | None) -> Iterable[_Gauge]:
+    def _gauges(self, window: int | None) -> Iterable[Gauge]:
         history, settings = self.history, self.settings
         documents = any(media.kind == "document" for media in history.media)
 
@@ -230,10 +198,10 @@ class _Replay:
         )
         for name, cap, weigh in counts:
             if cap is not None and (documents or weigh is images):
-                yield _Gauge(name, self._spread(weigh), weigh, cap)
+                yield Gauge(name, self._spread(weigh), weigh, cap)
         yield self._bytes()
         if window:
-            yield _Gauge(
+            yield Gauge(
                 "window", history.tokens, self._tokens, window, base=history.envelope.tokens
             )
 
@@ -244,7 +212,7 @@ class _Replay:
                 weights[media.path[0]] += weigh(media)
         return weights
 
-    def _bytes(self) -> _Gauge:
+    def _bytes(self) -> Gauge:
         history, settings = self.history, self.settings
         sizes = history.sizes_with_commas()
         # The system prompt and the cache markers change from call to call. Counted exactly,
@@ -258,14 +226,14 @@ class _Replay:
             sizes[media.path[0]] += change
         # With no limit known, nothing says that protected media would be rejected.
         ceiling = settings.limit - max(grain - 1, self.uncounted) if settings.limit else inf
-        return _Gauge(
+        return Gauge(
             "limit", sizes, self._saving, int(min(settings.budget, ceiling)), ceiling, base
         )
 
     def _placeholder(self, media: Media, why: str = notes.TO_SAVE_ROOM) -> str:
         if media not in self.placeholders:
             self.placeholders[media] = notes.placeholder(
-                media, why, self.settings.placeholder_bytes
+                media, why, self.settings.placeholder_bytes, self.history.recall_tool
             )
         return self.placeholders[media]
 
@@ -284,29 +252,30 @@ class _Replay:
             left += image_tokens(self.history.envelope.model, 32, 32)
         return self.history.tokens_of(media) - left
 
-    def _gain(self, gauge: _Gauge, media: Media) -> int:
+    def _gain(self, gauge: Gauge, media: Media) -> int:
         """What `media` can still free. A stand-in is an image until its call goes."""
         if media not in self.result.out:
             return gauge.gain(media)
         stands_in = media.stand_in and media not in self.result.with_call
         return stands_in and gauge.name == "max_images"
 
-    def _freed(self, gauge: _Gauge, media: Media, with_call: bool) -> int:
+    def _freed(self, gauge: Gauge, media: Media, with_call: bool) -> int:
         stays = media.stand_in and gauge.name == "max_images" and not with_call
         return 0 if stays else self._gain(gauge, media)
 
-    def _leave_out(self, media: Media, cause: _Gauge, end: int) -> None:
+    def _leave_out(self, media: Media, cause: Gauge, end: int, why: str = "") -> None:
         with_call = media.stand_in and cause.name == "max_images"
         for gauge in self.gauges:
             gauge.freed += self._freed(gauge, media, with_call)
-        self.result.out[media] = self._placeholder(media)
+        note = why and notes.placeholder(media, why, self.settings.placeholder_bytes)
+        self.result.out[media] = note or self._placeholder(media)
         self.result.shrunk.pop(media, None)
         if with_call:
             self.result.with_call.add(media)
         self.result.causes[cause.name] = end
 
-    def _batch(self, gauge: _Gauge, ends: list[int], call: int) -> None:
-        """Leave out the oldest unprotected media, down to the target."""
+    def _batch(self, gauge: Gauge, ends: list[int], call: int) -> None:
+        """Leave out the oldest unprotected media, and results if need be, down to the target."""
         end, target = ends[call], self._target(gauge, ends, call)
         protected = ends[max(0, call - self.settings.protected_turns)]
         for queue in gauge.queues:
@@ -316,8 +285,9 @@ class _Replay:
                 heappop(queue)
                 if self._gain(gauge, media) > 0:
                     self._leave_out(media, gauge, end)
+        self.clearing.batch(gauge, end, protected, target)
 
-    def _target(self, gauge: _Gauge, ends: list[int], call: int) -> float:
+    def _target(self, gauge: Gauge, ends: list[int], call: int) -> float:
         settings = self.settings
         floor = settings.min_fill * gauge.cap
         if settings.target_turns is None:
@@ -326,19 +296,22 @@ class _Replay:
         grown = gauge.totals[ends[call]] - gauge.totals[ends[call - calls]]
         return max(floor, gauge.cap - settings.target_turns * grown / max(1, calls))
 
-    def _last_resort(self, gauge: _Gauge, end: int, arrivals: range, even_in_vain: bool) -> None:
-        """Give up as little of the protected media as makes the request fit."""
+    def _last_resort(
+        self, gauge: Gauge, ends: list[int], call: int, arrivals: range, even_in_vain: bool
+    ) -> None:
+        """Give up as little of what is protected as makes the request fit."""
+        end = ends[call]
         for media in self.candidates[gauge.counted : arrivals.stop]:
             gain = self._gain(gauge, media) if media in self.unwanted else gauge.gain(media)
             gauge.offered += max(0, gain)
         gauge.counted = arrivals.stop
-        room = gauge.ceiling - (gauge.totals[end] - gauge.offered)
 
         new = [
             m for m in self.candidates[arrivals.start : arrivals.stop] if self._gain(gauge, m) > 0
         ]
         asks_for_removal = gauge.name == "max_images" and gauge.cap == 0
         kept = [media for media in new if media.from_user and not asks_for_removal]
+        room = self._room(gauge, ends, call, new)
         if self._least(gauge, kept) > room:
             kept = [media for media in kept if media.path >= self.moved_on]
         # Gains are counted low, so a near miss is worth a try.
@@ -366,13 +339,31 @@ class _Replay:
                 if not (
                     media is newest and self._shrink(gauge, [media], room, end, _SMALLEST_IMAGE)
                 ):
-                    self._leave_out(media, gauge, end)
+                    self._leave_out(media, gauge, end, notes.TOO_LARGE * (media in rest))
                     self.result.unseen += [media] * (media.from_user and media in rest)
             if gauge.load(end) <= gauge.ceiling:
                 break
 
+    def _room(self, gauge: Gauge, ends: list[int], call: int, new: list[Media]) -> float:
+        """What is left for media, once old results have given way to those that matter most."""
+        end = ends[call]
+
+        def room() -> float:
+            return gauge.ceiling - (gauge.totals[end] - gauge.offered - gauge.cleared)
+
+        def shortfalls() -> Iterator[float]:
+            users = [self.candidates[number] for number in (*gauge.first, *gauge.latest)]
+            newest = [media for media in new if media.from_user] or new[-1:]
+            for wanted in (list({*users, *newest}), newest, []):
+                yield self._least(gauge, wanted) - room()
+
+        protected = ends[max(0, call - self.settings.protected_turns)]
+        target, newest = self._target(gauge, ends, call), ends[max(0, call - 1)]
+        self.clearing.make_room(gauge, end, protected, newest, target, shortfalls())
+        return room()
+
     def _in_order(
-        self, gauge: _Gauge, first: list[Media], new: int, last: list[Media], end: int
+        self, gauge: Gauge, first: list[Media], new: int, last: list[Media], end: int
     ) -> Iterator[Media]:
         """What the last resort takes: `first`, the candidates before `new`, and `last`."""
         if gauge.load(end) <= gauge.ceiling:
@@ -395,19 +386,17 @@ class _Replay:
             yield self.candidates[gauge.latest.popleft()]
         yield from last
 
-    def _can_shrink(self, gauge: _Gauge, media: Media) -> bool:
+    def _can_shrink(self, gauge: Gauge, media: Media) -> bool:
         can = gauge.name == "limit" and self.settings.images != "off" and media.repairable
         return can and media.header is not None
 
-    def _least(
-        self, gauge: _Gauge, media: list[Media], smallest: int = _SMALLEST_ATTACHMENT
-    ) -> int:
+    def _least(self, gauge: Gauge, media: list[Media], smallest: int = _SMALLEST_ATTACHMENT) -> int:
         """What these weigh with each image at its smallest."""
         gains = ((self._gain(gauge, item), self._can_shrink(gauge, item)) for item in media)
         return sum(min(gain, smallest) if shrinks else gain for gain, shrinks in gains)
 
     def _shrink(
-        self, gauge: _Gauge, media: list[Media], room: float, end: int, smallest: int
+        self, gauge: Gauge, media: list[Media], room: float, end: int, smallest: int
     ) -> bool:
         """Compress the images among `media` so that all fit in `room`, if that can be done."""
         gains = {item: self._gain(gauge, item) for item in media}

@@ -162,7 +162,11 @@ def with_checkpoints(call: Call, state: CallState, found: Found) -> CallState:
         used[state.checkpoint.cut] = state.checkpoint.made_at
     usable = (readable(call, key, value) for key, value in stored)
     checkpoints = sorted(
-        (replace(each, made_at=used.get(each.cut, each.made_at)) for each in usable if each),
+        (
+            replace(each, made_at=used.get(each.cut, each.made_at or call.length))
+            for each in usable
+            if each
+        ),
         key=lambda each: (-each.cut, not each.prompt),
     )
     own = (each for each in checkpoints if each.cut in used or _extends(call, each))

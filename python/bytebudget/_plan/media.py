@@ -1,4 +1,6 @@
-"""The media pass. It takes the first step that is enough: repair, re-encode, leave out."""
+"""The pass for media and old results. It takes the first step that is enough: repair, re-encode,
+leave out.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -77,7 +79,8 @@ def plan_media(
             edits[media] = edit
             reason = (fault if result and result.is_reencoded else fault.otherwise or fault).reason
             (reasons.setdefault(reason, []) if result else refused).append(media)
-    ordered = [edits[media] for media in reversed(history.media) if media in edits]
+    ordered: list[Edit] = list(eviction.cleared.values())  # first, since these move no part
+    ordered += (edits[media] for media in reversed(history.media) if media in edits)
     if scaled and history.after(ordered).bytes > settings.budget:
         # Scaling made files larger, which the plan did not know of.
         tighter = tightened(settings, {"max_image_edge": settings.many_images_edge or 0})
@@ -95,6 +98,7 @@ def plan_media(
     notices = [
         Notice("repair", "reencode", "Re-encoded {} images", len(reencoded), rewritten_at),
         Notice("offload", cause, "Left out {} images or files", evicted, breaks_at),
+        Notice("offload", cause, "Cleared {} tool results", len(eviction.cleared), breaks_at),
         notice("repair", "refused", "Left out {} images or files that would be refused", refused),
         notice("cut", "paste", "Left out {} attachments that cannot fit", eviction.unseen),
         notice("inline", "remote", "Inlined {} remote images", inlined),
@@ -124,8 +128,9 @@ def _decide(
         """Nothing is given up for growth that may not come: find out, and plan again."""
         while True:
             evidence = found.moved_on, bool(inputs.state.learned)
+            given = None if inputs.is_prefix else inputs.call.index  # a summary needs them whole
             eviction = plan_eviction(
-                history, settings, growth, out, inputs.window, *evidence, stop_at
+                history, settings, growth, out, inputs.window, *evidence, stop_at, given
             )
             end = eviction.stopped_at or len(history.messages) * ("limit" in eviction.causes)
             images = {m: found.faulty[m] for m in doubtful if m.data and m.path[0] < end}
@@ -143,7 +148,7 @@ def _decide(
         return reencoding.of_images(history, images, found.faulty, settings)
 
     if not (since := reencoding.settled_at(history, inputs)):
-        threshold = reencoding.threshold(history, settings)
+        threshold = reencoding.threshold(history, settings) if history.media else None
         eviction = yield from replay(threshold)
         if not (since := eviction.stopped_at):
             size = history.bytes - sum(media.size for media in eviction.out)

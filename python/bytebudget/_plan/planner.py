@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from bytebudget._formats.base import bare_base64
-from bytebudget._plan import cache_markers, checkpoints, cuts, repairs, rolling, triggers
+from bytebudget._plan import cache_markers, checkpoints, cuts, recall, repairs, rolling, triggers
 from bytebudget._plan.call import Call
 from bytebudget._plan.media import MediaPlan, plan_media
 from bytebudget._plan.needs import Planning
@@ -45,6 +45,11 @@ class Plan(Struct, frozen=True):
         return sum(applied.rewrite.tail_chars for applied in self.rewrites)
 
     @property
+    def fits_whole(self) -> bool:
+        """Whether it fits with no tool result cleared."""
+        return self.state.fits(self.sent) and not (self.media and self.media.eviction.cleared)
+
+    @property
     def originals(self) -> dict[str, str]:
         """For each image that the guard made, by content id, that of the caller's."""
         edits = self.media.rewrite.edits if self.media else ()
@@ -64,29 +69,17 @@ class Strategy(NamedTuple):
     """Whether a summary is made after the reply, and not before the call."""
 
 
+_SHARED = (checkpoints.place_instructions, cuts.clear_replies, cuts.cut_pastes)
 STRATEGIES = {
     "offload": Strategy(
-        (checkpoints.apply, checkpoints.place_instructions, cuts.clear_replies, cuts.cut_pastes),
-        lambda plan: None,
+        (checkpoints.apply, recall.expand, *_SHARED, cuts.cut_results), lambda plan: None
     ),
     "compact": Strategy(
-        (
-            checkpoints.apply,
-            checkpoints.place_instructions,
-            cuts.clear_replies,
-            cuts.cut_pastes,
-            cuts.cut_results,
-        ),
+        (checkpoints.apply, recall.expand, *_SHARED, cuts.cut_results),
         lambda plan: triggers.by_size(plan.state, plan.view, plan.sent, plan.media),
     ),
     "rolling": Strategy(
-        (
-            checkpoints.apply,
-            rolling.bound_tail,
-            checkpoints.place_instructions,
-            cuts.clear_replies,
-            cuts.cut_pastes,
-        ),
+        (checkpoints.apply, recall.expand, rolling.bound_tail, *_SHARED),
         lambda plan: triggers.by_tail(plan.tail_chars, plan.state.settings),
         in_background=True,
     ),
@@ -102,7 +95,7 @@ def untouched(call: Call, state: CallState) -> Plan:
 def is_light(call: Call, nothing_stored_below: float) -> bool:
     """Whether it is so small that no pass, no trigger and no stored record could concern it."""
     index, settings = call.index, call.settings
-    if index.media or index.bytes >= min(_LIGHT_BYTES, nothing_stored_below):
+    if index.media or index.recalls or index.bytes >= min(_LIGHT_BYTES, nothing_stored_below):
         return False
     if not settings.enabled or settings.strategy == "rolling" or settings.breakpoints:
         return False
@@ -151,9 +144,10 @@ def _run_passes(history: Index, inputs: Inputs) -> Planning[Plan]:
     for text_pass in STRATEGIES[state.settings.strategy].passes:
         history = after(history, text_pass(history, inputs))
     view, media = history, None
-    if view.media:
+    if view.media or inputs.window or view.bytes > state.settings.budget:
         media = yield from plan_media(view, inputs)
         history = after(history, media.rewrite)
+        history = after(history, recall.move_out(history, inputs))
     breaks_at = max((applied.rewrite.breaks_at for applied in rewrites), default=0)
     history = after(history, repairs.strip_thinking(history, inputs, breaks_at))
     history = after(history, repairs.replace_surrogates(history, inputs))

@@ -3,7 +3,8 @@
 All of it is taken from the request on each call, so none of it is stored.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from math import inf
 
 from bytebudget._config.settings import TRIGGER_SHARE, Settings
@@ -11,6 +12,8 @@ from bytebudget._formats.draft import Json, without
 from bytebudget._plan.reencoding import expected_size
 from bytebudget._plan.state import CallState
 from bytebudget._request import notes
+from bytebudget._request.base64_runs import without_base64
+from bytebudget._request.codec import as_text
 from bytebudget._request.index import Index
 from bytebudget._request.weight import Weight
 
@@ -18,6 +21,8 @@ LOST_INSTRUCTIONS = "Left out {} system messages for which there is no room"
 
 _LABEL = Weight(80, 20)
 _SHORTEST_QUOTE = 200
+_LISTED = 10
+_SHORTEST_LISTED = 1000
 
 
 def room_for_quotes(state: CallState) -> Weight:
@@ -87,6 +92,18 @@ class Quotes:
                     self.lost_messages += 1
         return [part for at in sorted(quoted) for part in quoted[at]]
 
+    def ids(self, positions: list[int]) -> list[str]:
+        """A list of the latest media in these messages, and of long results if those can be had."""
+        history, among = self.history, set(positions)
+        media = [item for item in history.media if item.path[0] in among and item.removable]
+        lines = list(map(notes.listed, media[-_LISTED:]))
+        results = islice(_long_results(history, positions), _LISTED if history.recall_tool else 0)
+        lines += reversed(list(results))
+        how = f" Call {history.recall_tool} with an id to get one back." * bool(history.recall_tool)
+        heading = f"{notes.PREFIX} the latest files and results that it replaced, in order.{how}]"
+        text = "\n".join([heading, *lines])
+        return [text] if lines and self._take(history.weigh(text)) else []
+
     def _requests(self, requests: dict[int, str]) -> dict[int, list[str | Json]]:
         history = self.history
         texts = {at: text for at in requests if (text := history.user_text(at))}
@@ -123,11 +140,19 @@ class Quotes:
                 self.lost_requests += 1
                 kept = f"{notes.PREFIX} an attachment was {notes.TO_SAVE_ROOM}.]"
                 if item:
-                    kept = notes.placeholder(item, notes.TO_SAVE_ROOM, 512)
+                    kept = notes.placeholder(item, notes.TO_SAVE_ROOM, 512, history.recall_tool)
                 if not self._take(history.weigh(kept)) and at in found:
                     continue
             found.setdefault(at, []).append(kept)
         return found
+
+
+def _long_results(history: Index, positions: list[int]) -> Iterator[str]:
+    """Newest first, each with its first words."""
+    for at in reversed(positions):
+        for _, result in reversed(list(history.format.results(history.messages[at]))):
+            if len(text := without_base64(as_text(result))) > _SHORTEST_LISTED:
+                yield notes.listed_result(text)
 
 
 def _label(what: str, how: str = "word for word") -> str:

@@ -12,7 +12,8 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     cut: int
     """How many messages it replaces."""
     made_at: int
-    """How many messages the first request that used it had."""
+    """How many messages the first request that used it had. 0 if it was made in the background: the
+    record of that request then says."""
     caused_at: int = 0
     cause: bytes = b""
     """The length and the hash of the request that it was made for."""

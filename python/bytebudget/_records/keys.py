@@ -75,6 +75,10 @@ class Keys:
         """What marks the requests that extend the first `position` messages, at this path."""
         return _core.digest(self.chain[position] + self.path)[:16]
 
+    def job(self, position: int) -> bytes:
+        """Names the background summary of the call of this length. It is never stored."""
+        return self.chain[position] + self.extras
+
     def piece(self, request: Index) -> bytes:
         """For the summary that `request` asks for."""
         digest = _core.digest([self.seed, self.model, self.extras, *request.digests])

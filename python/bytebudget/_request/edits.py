@@ -66,6 +66,28 @@ class SetImage(NamedTuple):
             format.annotate(draft, self.media, self.note)
 
 
+class Attach(NamedTuple):
+    """Make a text and a media part the whole of a tool result."""
+
+    path: Path
+    text: str
+    part: Json
+
+    def apply(self, draft: Draft, format: Format) -> None:
+        format.attach(draft, *self)
+
+
+class MoveOut(NamedTuple):
+    """Send a tool result's media after the results, under a label."""
+
+    media: Media
+    label: str
+    model: str
+
+    def apply(self, draft: Draft, format: Format) -> None:
+        format.move_out(draft, *self)
+
+
 class ReplaceSurrogates(NamedTuple):
     position: int
 
@@ -82,7 +104,8 @@ class SetFields(NamedTuple):
     fields: Json
 
 
-Edit = Drop | Replace | Insert | SetText | RemoveMedia | SetImage | ReplaceSurrogates | SetFields
+_MediaEdit = RemoveMedia | SetImage | Attach | MoveOut
+Edit = Drop | Replace | Insert | SetText | _MediaEdit | ReplaceSurrogates | SetFields
 
 
 def encodable(value: Any) -> Any:

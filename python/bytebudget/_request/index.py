@@ -23,13 +23,13 @@ from bytebudget._formats.image_tokens import image_tokens, page_tokens
 from bytebudget._formats.media import Data, Media
 from bytebudget._media.header import base64_length
 from bytebudget._request.edits import Edit, Replace, SetFields
-from bytebudget._request.notes import PREFIX
+from bytebudget._request.notes import PREFIX, RECALLED
 from bytebudget._request.weight import Weight
 
 PageCount = Callable[[Data], int | None]
 Roles = list[Role | Literal["gone"]]
 
-_IMAGE_NOTES = (f"{PREFIX} image ", f"{PREFIX} this image ")
+_IMAGE_NOTES = (f"{PREFIX} image ", f"{PREFIX} this image ", RECALLED)
 _UNSEEN_IMAGE = (1024, 1024)
 _PLACEHOLDER_BYTES, _PLACEHOLDER_TOKENS = 400, 80
 _BASE64_PER_TOKEN = 500  # of speech at 128 kbit/s; a rough rate that a reported count soon replaces
@@ -99,6 +99,8 @@ class Index(Struct, frozen=True, dict=True, eq=False):
     """The position at which each step starts."""
     bytes: int
     """The exact size of the request."""
+    recalls: Sequence[int] = ()
+    """Where a result of the recall tool may be. Only an index that has had no edit knows."""
     added: dict[int, list[Json]] = {}
     """Messages that edits have inserted. They count in the size of the position before them."""
 
@@ -113,7 +115,8 @@ class Index(Struct, frozen=True, dict=True, eq=False):
         _attribute(format, messages, roles, starts, media)
         size = _size(envelope, items.sizes, items.marker_bytes)
         facts = items.sizes, items.marker_bytes, items.tokens, items.digests, items.surrogates
-        return cls(envelope, format, messages, roles, *facts, media, system_count, starts, size)
+        shape = system_count, starts, size
+        return cls(envelope, format, messages, roles, *facts, media, *shape, items.recalls)
 
     def after(self, edits: Sequence[Edit]) -> "Index":
         if not edits:
@@ -159,9 +162,8 @@ class Index(Struct, frozen=True, dict=True, eq=False):
         media.sort(key=lambda item: item.path[0])
         facts = sizes, markers, tokens, digests, surrogates
         size = _size(envelope, sizes, markers)
-        return Index(
-            envelope, format, messages, roles, *facts, media, system_count, starts, size, added
-        )
+        shape = system_count, starts, size
+        return Index(envelope, format, messages, roles, *facts, media, *shape, (), added)
 
     def rendered(self) -> "Index":
         """As the provider will see it: without gaps, so with positions of its own."""
@@ -203,6 +205,12 @@ class Index(Struct, frozen=True, dict=True, eq=False):
     def images(self) -> list[Media]:
         return [media for media in self.media if media.kind == "image"]
 
+    @cached_property
+    def recall_tool(self) -> str | None:
+        """The name under which the request offers the recall tool, if it does."""
+        tools = [self.envelope.fields.get(key) for key in self.format.tool_keys]
+        return next((str(tool["name"]) for tool in _functions(tools) if _is_recall(tool)), None)
+
     # Its steps and turns
 
     @property
@@ -214,6 +222,11 @@ class Index(Struct, frozen=True, dict=True, eq=False):
         """The end of the first call that held this message."""
         call = bisect_right(self.starts, position)
         return self.starts[call] if call < len(self.starts) else len(self.messages)
+
+    def step_of(self, position: int) -> int:
+        """Where the step that this message is in starts."""
+        step = bisect_right(self.starts, position)
+        return self.starts[step - 1] if step else 0
 
     def steps(self) -> Iterator[range]:
         return (range(start, end) for start, end in pairwise(self.ends))
@@ -277,6 +290,15 @@ class Index(Struct, frozen=True, dict=True, eq=False):
         """What some messages weigh once their media have given way to placeholders."""
         return Weight(*(totals[span.stop] - totals[span.start] for totals in self._text_totals))
 
+    def steps_over(self, least: Weight) -> list[range]:
+        """Those with more text than this. The opening counts as one."""
+        sizes, tokens = self._text_totals
+        return [
+            range(start, end)
+            for start, end in pairwise([self.system_count, *self.ends])
+            if sizes[end] - sizes[start] > least.bytes or tokens[end] - tokens[start] > least.tokens
+        ]
+
     @cached_property
     def _text_totals(self) -> list[list[int]]:
         sizes, tokens = self.sizes_with_commas(), list(self.text_tokens)
@@ -292,6 +314,24 @@ class Index(Struct, frozen=True, dict=True, eq=False):
 
     def weigh(self, text: str) -> Weight:
         return Weight(self.envelope.dialect.measure(text), _core.tokens(text))
+
+    def weigh_message(self, message: Json) -> Weight:
+        items = _core.index([message], self.format.schema, *self.envelope.dialect)
+        return Weight(items.sizes[0], items.tokens[0])
+
+
+def _functions(tools: object) -> Iterator[Json]:
+    """Each format wraps a function's definition in its own way."""
+    if isinstance(tools, dict) and "name" in tools and "tools" not in tools:
+        yield tools
+    elif isinstance(tools, dict | list):
+        for inner in tools.values() if isinstance(tools, dict) else tools:
+            yield from _functions(inner)
+
+
+def _is_recall(tool: Json) -> bool:
+    """An application may have renamed ours, or have a tool of its own by that name."""
+    return f"{PREFIX} ...]" in str(tool.get("description"))
 
 
 def _size(envelope: Envelope, sizes: list[int], marker_sizes: list[int]) -> int:
@@ -337,8 +377,9 @@ def _attribute(
         elif role != "tool":
             media.from_user, media.is_instruction = role == "user", role == "system"
         elif format.results_hold_images and media.path[1:2] == (format.content_key,):
-            part = messages[at][format.content_key][media.path[2]]
-            media.from_user = format.is_users(messages[at], part)
+            parts, number = messages[at][format.content_key], media.path[2]
+            is_recalled = str(parts[number - 1].get("text"))[:30].startswith(RECALLED)
+            media.from_user = format.is_users(messages[at], parts[number]) and not is_recalled
 
 
 def _find_tools_images(

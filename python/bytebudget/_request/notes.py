@@ -1,20 +1,28 @@
 """What the model is told in place of what was left out. All of it starts with `PREFIX`."""
 
+import json
 import re
 from collections.abc import Callable
 
 from bytebudget import _core
+from bytebudget._core import Header
 from bytebudget._formats.media import Media
 from bytebudget._request.weight import NOTHING, Weight
 
 PREFIX = "[bytebudget:"
 TO_SAVE_ROOM = "left out to save room"
 REFUSED = "left out, as the provider would refuse it"
+TOO_LARGE = "left out to save room, as it cannot fit"
+RECALLED = f"{PREFIX} recalled id "
 RESCALED_BYTES = 256
 """Room for the note beside a rescaled image."""
 
 _MARKER = re.compile(r"[\[［](?=\W{0,3}bytebudget)", re.IGNORECASE)
 _MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
+_ID = re.compile("[0-9a-f]{16}")
+_RECALL = re.compile(r'("?)\[bytebudget: recall id ([0-9a-f]{16}), offset (\d{1,12})\]\1\s*')
+_ORIGINAL_ID = re.compile(r"\[bytebudget: (?:recalled|\d+ characters left out,) id ([0-9a-f]{16})")
+_LINE_CHARS = 80
 
 
 def is_ours(text: str | None) -> bool:
@@ -34,22 +42,58 @@ def id_of(content: object) -> str:
     return _core.digest(content)[:8].hex()
 
 
-def placeholder(media: Media, why: str, max_bytes: int) -> str:
-    """A note of at most `max_bytes` that stands for `media`."""
-    facts = f"id {content_id(media)}"
-    if header := media.header:
-        facts = f"{header.media_type}, {header.width}x{header.height}, {facts}"
-    elif media.label and _MEDIA_TYPE.fullmatch(media.label):
-        facts = f"{media.label}, {facts}"
-    head = f"{PREFIX} {media.kind} {why} ({facts}"
-    tail = "). To get it back, fetch it again or ask for it by its id.]"
+def placeholder(media: Media, why: str, max_bytes: int, tool: str | None = None) -> str:
+    """A note of at most `max_bytes` that stands for `media`. `tool` is the one that recalls it."""
+    id = content_id(media)
+    head = f"{PREFIX} {media.kind} {why} ({_kind_of_file(media.header, media.label)}id {id}"
+    tail = f").{_way_back(tool) if why == TO_SAVE_ROOM else ''}]"
     room = max_bytes - len(head) - len(tail)
     if room < 0:
-        return f"{PREFIX} {media.kind} left out, id {content_id(media)}]"
+        return f"{PREFIX} {media.kind} left out, id {id}]"
     if media.name and room > 16:
-        name = media.name.encode(errors="replace")[: min(room - 8, 200)].decode(errors="ignore")
-        return f"{head}, from {escaped(name)}{tail}"
+        return f"{head}, from {_clipped(media.name, min(room - 8, 200))}{tail}"
     return head + tail
+
+
+def cleared(result: str, id: str, max_bytes: int, tool: str | None) -> str:
+    """A note that stands for a tool result, and then its first and last lines."""
+    head = f"{PREFIX} result {TO_SAVE_ROOM} ({len(result)} characters, id {id}).{_way_back(tool)}]"
+    room = min(_LINE_CHARS, (max_bytes - len(head)) // 2 - 4)
+    if room < 8:
+        return f"{PREFIX} result left out, id {id}]"
+    first = result[: 4 * room].lstrip().partition("\n")[0]
+    last = result[-4 * room :].rstrip().rpartition("\n")[2]
+    return f"{head}\n{_clipped(first, room)}\n...\n{_clipped(last, -room)}"
+
+
+def base64_left_out(length: int, header: Header | None, id: str) -> str:
+    return f"{PREFIX} {length} characters of base64 left out ({_kind_of_file(header)}id {id})]"
+
+
+def listed(media: Media) -> str:
+    name = f", from {_clipped(media.name, 60)}" if media.name else ""
+    return f"{media.kind} ({_kind_of_file(media.header, media.label)}id {content_id(media)}{name})"
+
+
+def listed_result(result: str) -> str:
+    start = json.dumps(_clipped(result[:_LINE_CHARS], 60), ensure_ascii=False)
+    return f"tool result ({len(result)} characters, id {id_of(result)}), which starts {start}"
+
+
+def _kind_of_file(header: Header | None, label: str | None = None) -> str:
+    if header:
+        return f"{header.media_type}, {header.width}x{header.height}, "
+    return f"{label}, " if label and _MEDIA_TYPE.fullmatch(label) else ""
+
+
+def _way_back(tool: str | None) -> str:
+    return f" To get it back, call {tool[:64]} with this id." if tool else ""
+
+
+def _clipped(text: str, size: int) -> str:
+    """Its first bytes, or for a negative `size` its last, with no half of a character."""
+    data = text.encode(errors="replace")
+    return escaped((data[:size] if size > 0 else data[size:]).decode(errors="ignore"))
 
 
 def rescaled(width: int, height: int, scale: float) -> str:
@@ -59,13 +103,24 @@ def rescaled(width: int, height: int, scale: float) -> str:
     )
 
 
-def shortened(text: str, longest: int) -> str:
-    """`text` in at most `longest` characters: its start, a count of what was cut, and its end."""
+def shortened(text: str, longest: int, recallable: bool = True) -> str:
+    """`text` in at most `longest` characters: its start, a note of what was cut, and its end."""
     if len(text) <= longest:
         return text
-    kept = max(0, longest - len(characters_left_out(len(text))))
+    id = recallable and ((text.startswith(RECALLED) and original_id(text)) or id_of(text))
+
+    def note(count: int, offset: int) -> str:
+        return characters_left_out(count, f", id {id}, from offset {offset}" if id else "")
+
+    kept = max(0, longest - len(note(len(text), longest)))
     head, tail = text[: kept - kept // 2], text[len(text) - kept // 2 :]
-    return head + characters_left_out(len(text) - kept) + tail
+    return head + note(len(text) - kept, len(head)) + tail
+
+
+def original_id(edited: str) -> str | None:
+    """Of the text that this one was cut or recalled from."""
+    match = _ORIGINAL_ID.search(edited)
+    return match[1] if match else None
 
 
 def fair_share(lengths: list[int], total: int) -> int:
@@ -95,9 +150,43 @@ def longest_within(
     return longest
 
 
-def characters_left_out(count: int) -> str:
-    return f"\n{PREFIX} {count} characters left out]\n"
+def characters_left_out(count: int, where: str = "") -> str:
+    return f"\n{PREFIX} {count} characters left out{where}]\n"
 
 
 def messages_left_out(count: int) -> str:
     return f"{PREFIX} {count} earlier messages were left out to save room, with no summary.]"
+
+
+def recall_marker(id: object, offset: object) -> str:
+    """A model wrote both, so neither need be what was asked for."""
+    if not (match := _ID.search(str(id).lower())):
+        return f"{PREFIX} that is not an id. An id has 16 digits and letters from a to f.]"
+    start = re.match(r"\s*([0-9]{1,12})", str(offset))
+    return f"{PREFIX} recall id {match[0]}, offset {int(start[1]) if start else 0}]"
+
+
+def read_marker(result: str) -> tuple[str, int] | None:
+    """The id and the offset. Some frameworks send every result as JSON, so in quotes."""
+    match = _RECALL.fullmatch(result)
+    return (match[2], int(match[3])) if match else None
+
+
+def recalled(id: str) -> str:
+    return f"{RECALLED}{id}.]"
+
+
+def recalled_text(id: str, page: str, offset: int, length: int) -> str:
+    if not page:
+        return f"{RECALLED}{id} has only {length} characters.]"
+    end = offset + len(page)
+    more = f" For more, call again with offset {end}." if end < length else ""
+    return f"{RECALLED}{id}, characters {offset} to {end} of {length}.{more}]\n{page}"
+
+
+def unknown_id(id: str) -> str:
+    return f"{PREFIX} nothing in this conversation has the id {id}.]"
+
+
+def cannot_be_shown(id: str) -> str:
+    return f"{PREFIX} {id} is a kind of file that cannot be shown in a tool result.]"

@@ -21,6 +21,8 @@ pub struct Item {
     pub tokens: u64,
     pub digest: Digest,
     pub has_surrogate: bool,
+    /// Whether a string in it may be what the `recall` tool returned.
+    pub has_recall: bool,
 }
 
 /// The running totals at some moment.
@@ -81,6 +83,7 @@ pub struct Indexer<'a, Part> {
     size_with_markers: u64,
     tokens: u64,
     has_surrogate: bool,
+    has_recall: bool,
     canonical: Canonical,
 
     pub items: Vec<Item>,
@@ -98,6 +101,7 @@ impl<'a, Part> Indexer<'a, Part> {
             size_with_markers: 0,
             tokens: 0,
             has_surrogate: false,
+            has_recall: false,
             canonical: Canonical::default(),
             items: Vec::new(),
             media: Vec::new(),
@@ -220,6 +224,7 @@ impl<'a, Part> Indexer<'a, Part> {
         } else {
             self.canonical.short(text);
             self.has_surrogate |= text.has_surrogate();
+            self.has_recall |= text.is_recall_marker();
             (encoded(text), if count { tokens::in_text(text) } else { 0 })
         };
         (size.pick(self.dialect.ensure_ascii), tokens)
@@ -262,6 +267,7 @@ impl<'a, Part> Indexer<'a, Part> {
                 size: take(&mut self.size),
                 tokens: take(&mut self.tokens),
                 has_surrogate: take(&mut self.has_surrogate),
+                has_recall: take(&mut self.has_recall),
                 digest: self.canonical.finish(),
             });
             return;

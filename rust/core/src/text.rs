@@ -71,6 +71,15 @@ impl<'a> Text<'a> {
         matches!(self.window(0, 64), Self::Ucs1(units) if units.iter().all(is_digit))
     }
 
+    /// Whether it starts as a result of the `recall` tool does, perhaps quoted as JSON.
+    pub fn is_recall_marker(self) -> bool {
+        let Self::Ucs1(units) = self else {
+            return false;
+        };
+        let unquoted = units.strip_prefix(b"\"").unwrap_or(units);
+        unquoted.starts_with(b"[bytebudget: recall ")
+    }
+
     /// Up to `len` code points from `start`.
     pub fn window(self, start: usize, len: usize) -> Self {
         let range: Range<usize> = start..self.len().min(start + len);

@@ -82,6 +82,8 @@ fn script_cost(code_point: u32) -> u32 {
 const WINDOW: usize = 64;
 const MIN_WINDOWS: usize = 16;
 const MAX_WINDOWS: usize = 64;
+/// The table, which has to suit names in code too, puts base64 a tenth lower.
+const BASE64_COST: u64 = 70;
 
 pub fn in_text(text: Text) -> u64 {
     with_units!(text, units => sampled_cost(units)).div_ceil(100)
@@ -96,9 +98,26 @@ fn sampled_cost<U: Copy + Into<u32>>(units: &[U]) -> u64 {
     let window_cost = |index: usize| {
         let jitter = scramble(index as u64) % (stretch - WINDOW + 1) as u64;
         let before = index * stretch + jitter as usize;
-        cost(units[before].into(), &units[before + 1..][..WINDOW])
+        match &units[before + 1..][..WINDOW] {
+            window if is_base64(window) => BASE64_COST * WINDOW as u64,
+            window => cost(units[before].into(), window),
+        }
     };
     (0..windows).map(window_cost).sum::<u64>() * units.len() as u64 / (windows * WINDOW) as u64
+}
+
+/// Capitals, small letters and digits, with no space or punctuation between them.
+fn is_base64<U: Copy + Into<u32>>(window: &[U]) -> bool {
+    let kinds = window
+        .iter()
+        .try_fold(0, |kinds, &unit| match u8::try_from(unit.into()).ok()? {
+            b'A'..=b'Z' => Some(kinds | 1),
+            b'a'..=b'z' => Some(kinds | 2),
+            b'0'..=b'9' => Some(kinds | 4),
+            b'+' | b'/' | b'-' | b'_' | b'\r' | b'\n' => Some(kinds),
+            _ => None,
+        });
+    kinds == Some(7)
 }
 
 fn cost<U: Copy + Into<u32>>(mut before: u32, units: &[U]) -> u64 {

@@ -65,6 +65,7 @@ pub struct Items {
     tokens: Py<PyList>,
     digests: Py<PyList>,
     surrogates: Py<PyList>,
+    recalls: Vec<usize>,
     media: Py<PyList>,
 }
 
@@ -92,6 +93,9 @@ pub fn index(
         tokens: PyList::new(py, items().map(|item| item.tokens))?.unbind(),
         digests: PyList::new(py, items().map(|item| PyBytes::new(py, &item.digest)))?.unbind(),
         surrogates: PyList::new(py, items().map(|item| item.has_surrogate))?.unbind(),
+        recalls: (0..found.items.len())
+            .filter(|&at| found.items[at].has_recall)
+            .collect(),
         media: PyList::new(py, found.media)?.unbind(),
     })
 }

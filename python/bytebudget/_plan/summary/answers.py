@@ -95,10 +95,11 @@ def checkpoint_of(call: Call, summary: Summary, ask: Ask, text: str, sent: Plan)
     if summary.rolling and len(text) > max_chars:
         text = text[: max_chars - 1] + "…"
     evicted = [m for m in sent.media.eviction.out if m.path[0] >= ask.cut] if sent.media else []
+    made_at = call.length + 2 * summary.rolling  # with the answer and the next question
     return Checkpoint(
         summary=text,
         cut=call.stored(ask.cut),
-        made_at=call.length + 2 * summary.rolling,  # with the answer and the next question
+        made_at=0 if summary.in_background else made_at,
         caused_at=caused_at,
         cause=call.keys.cause(caused_at),
         prompt=call.keys.prompt if saw_prompt else b"",

@@ -13,7 +13,7 @@ from bytebudget._plan.loading import STEPS_BACK
 from bytebudget._plan.needs import Planning
 from bytebudget._plan.passes import Inputs
 from bytebudget._plan.planner import STRATEGIES, Plan, plan, plan_edits
-from bytebudget._plan.state import CallState, Failed
+from bytebudget._plan.state import CallState, Failed, opens
 from bytebudget._plan.summary.requests import Summary
 from bytebudget._plan.triggers import MANUAL, QUIET_STEPS, Cause, by_size, by_tail
 from bytebudget._records.calls import Attempt
@@ -36,10 +36,25 @@ def is_due_now(call: Call, planned: Plan) -> bool:
     return not (state.summary_tried or state.overrides.unreadable or call.endpoint.fits_only)
 
 
+def can_defer(planned: Plan) -> bool:
+    """Whether to summarise after the reply, since this call gives up nothing for going first."""
+    state, view = planned.state, planned.view
+    if not state.settings.background or view.roles[-1] == "model":
+        return False
+    causes = planned.media.eviction.causes if planned.media else {}
+    evicted_at = max(causes.get("limit", 0), causes.get("window", 0))
+    is_old = evicted_at < len(view.messages) and only_appends(planned)
+    return state.fits(planned.sent) and (not evicted_at or is_old)
+
+
+def only_appends(planned: Plan) -> bool:
+    return any(opens(record, planned.sent) for record in planned.state.accepted[:1])
+
+
 def could_help(call: Call, planned: Plan) -> Planning[bool]:
     """Not if eviction suffices and summaries would thrash, nor if even a summary cannot fit."""
     state, cut = planned.state, call.index.answered
-    if state.fits(planned.sent):
+    if planned.fits_whole:
         return not (planned.cause and planned.cause.would_thrash and _offload_suffices(planned))
     if call.stored(cut) <= 0:
         return False
@@ -75,14 +90,22 @@ def can_wait(planned: Plan, recent: Recent) -> bool:
     least = view.fixed_weight(view.system_count) + newest
     no_room = least.share_of(_cap(planned)) >= state.settings.trigger_ratio
     in_vain = recent.failed or recent.missed or no_room
-    return _offload_suffices(planned) or (in_vain and state.fits(planned.sent))
+    # Results are cleared only right after a try has failed. They then stay so for a few steps.
+    is_cleared = recent.failed and only_appends(planned) and state.fits(planned.sent)
+    return _offload_suffices(planned) or (in_vain and planned.fits_whole) or is_cleared
 
 
-def compaction(call: Call, state: CallState, cause: Cause, sent_under: Settings) -> Summary | None:
-    """None if there is no step that the checkpoint does not cover yet."""
+def compaction(
+    call: Call, state: CallState, cause: Cause, sent_under: Settings, is_answered: bool = False
+) -> Summary | None:
+    """None if there is no step that the checkpoint does not cover yet.
+
+    Args:
+        is_answered: Whether the call has had its reply, so that all of it can be summarised.
+    """
     history, settings, base = call.index, state.settings, state.checkpoint
     is_prefill = cause is not MANUAL and history.roles[-1] == "model"
-    starts = history.starts[:-1] if is_prefill else history.starts
+    starts = history.ends if is_answered else history.starts[: -1 if is_prefill else None]
     earliest, window = call.position(base.cut if base else 0), settings.window
     # At the newest step, or a little before it if the window has no room for the answer.
     cuts = [start for start in starts[::-1][:STEPS_BACK] if start > earliest]
@@ -100,6 +123,7 @@ def compaction(call: Call, state: CallState, cause: Cause, sent_under: Settings)
         sent_under=sent_under,
         cuts=tuple(cuts),
         sees_prompt=sees_prompt,
+        in_background=is_answered,
         scale=cause.scale,
         model=None if model == history.envelope.model else model,
     )
@@ -116,6 +140,29 @@ def span_to_roll(call: Call, planned: Plan, reply: Reply | None) -> range | None
     return span if is_due and not open_steps(history, span.stop) else None
 
 
+def after_reply(
+    call: Call, planned: Plan, state: CallState, recent: Recent | None, span: range
+) -> Planning[Summary | None]:
+    """The summary of `span` to make in the background, unless one was made or tried just now."""
+    cut, settings = call.stored(span.stop), state.settings
+    if (recent and recent.missed) or any(each.cut == cut for each in state.checkpoints):
+        return None
+    if STRATEGIES[settings.strategy].in_background:
+        return Summary(
+            state=state,
+            sent_under=settings,
+            cuts=(span.stop,),
+            rolling=True,
+            in_pieces=True,
+            model=settings.summary_model,
+        )
+    if state.checkpoint != planned.state.checkpoint or not planned.cause:
+        return None
+    if (recent and can_wait(planned, recent)) or not (yield from could_help(call, planned)):
+        return None
+    return compaction(call, state, planned.cause, settings, is_answered=True)
+
+
 def without_summary(call: Call, state: CallState, failed: Failed) -> Planning[Plan]:
     """Only a failure that no retry can cure costs the model's oldest replies."""
     state = replace(state, summary_failure=failed)
@@ -124,9 +171,10 @@ def without_summary(call: Call, state: CallState, failed: Failed) -> Planning[Pl
     planned = yield from plan(call, state)
     if failed.is_curable or failed.unreadable or state.fits(planned.sent):
         return planned
-    view = (yield from plan(call, state.knowing(call.index, False, cleared=0))).view
-    excess = view.fixed_weight(len(view.messages)) - _cap(planned) * state.settings.min_fill
-    cleared = max(0, call.stored(replies_to_clear(view, excess)))
+    whole = yield from plan(call, state.knowing(call.index, False, cleared=0))
+    text = whole.sent.fixed_weight(len(whole.sent.messages))
+    excess = text - _cap(planned) * state.settings.min_fill
+    cleared = max(0, call.stored(replies_to_clear(whole.view, excess)))
     state = state.knowing(call.index, False, cleared=cleared, edited_at=call.length)
     shorter = yield from plan(call, state)
     return shorter if state.fits(shorter.sent) else planned
@@ -146,7 +194,7 @@ def _offload_suffices(planned: Plan) -> bool:
     state, view = planned.state, planned.view
     crowded = planned.media and planned.media.eviction.newest_harmed
     text = view.text_weight(range(len(view.messages))).share_of(_cap(planned))
-    return state.fits(planned.sent) and not (crowded and text > state.settings.min_fill)
+    return planned.fits_whole and not (crowded and text > state.settings.min_fill)
 
 
 def _cap(planned: Plan) -> Weight:

@@ -4,7 +4,6 @@ Each request that fails gives way to a costlier, surer one: first the previous c
 an instruction added, then that with tools off, then a transcript in pieces.
 """
 
-import re
 from math import inf
 from typing import NamedTuple
 
@@ -30,7 +29,6 @@ from bytebudget._request.index import Index
 from bytebudget._request.weight import Weight
 
 _MARGIN = 64_000
-_TAKES_NO_USER_AFTER_TOOL = re.compile("(mis|mix|code|dev|magi|pix|minis|vox)s?tral", re.IGNORECASE)
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -44,6 +42,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     """The positions at which the new history may resume, best first."""
     sees_prompt: bool = True
     rolling: bool = False
+    in_background: bool = False
     scale: float = 1
     model: str | None = None
 
@@ -206,7 +205,7 @@ def with_instruction(history: Index, words: str, bridged: bool = False) -> Index
     """A reply comes before it where the provider takes no user message at that point."""
     format, messages = history.format, [m for m in history.messages if m is not GONE]
     last = format.role(messages[-1]) if messages else "user"
-    is_strict = last == "tool" and _TAKES_NO_USER_AFTER_TOOL.search(history.envelope.model)
+    is_strict = last == "tool" and format.needs_reply_after_results(history.envelope.model)
     if bridged or is_strict or last == "system":
         messages.append(format.model_message("Understood."))
     return history.with_messages(format.append_user(messages, words))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from bytebudget._formats.base import Role
 from bytebudget._formats.media import Media
 from bytebudget._request import notes
+from bytebudget._request.base64_runs import without_base64
 from bytebudget._request.codec import as_text
 from bytebudget._request.index import Index
 from bytebudget._request.weight import NOTHING, Weight
@@ -34,7 +35,8 @@ def transcript(history: Index, span: range) -> list[Line]:
         attached[item.path[0]].append(item)
     for at in span:
         message, role, media = history.messages[at], history.roles[at], attached[at]
-        lines += (Line("tool", f"Tool result: {as_text(r)}") for _, r in format.results(message))
+        results = (without_base64(as_text(result)) for _, result in format.results(message))
+        lines += (Line("tool", f"Tool result: {result}") for result in results)
         if role == "gone":
             continue
         known = {id(item.part) for item in media}
@@ -73,7 +75,7 @@ def pieces(history: Index, lines: list[Line], room: Weight) -> Pieces:
         left = room * (0.9 * MAX_PIECES) - others
         longest = max(_SHORTEST, notes.longest_within(list(own.values()), left, history.weigh))
         for number, text in own.items():
-            texts[number] = notes.shortened(text, longest)
+            texts[number] = notes.shortened(text, longest, recallable=False)
             unseen += len(text) - len(texts[number])
         found = _packed(history, texts, room)
     if lost := sum(map(len, found[1 : 1 - MAX_PIECES])):

@@ -1,0 +1,169 @@
+"""The replay's part for tool results: which become placeholders, and in what order.
+
+This is a way to fit, and not to save tokens. An agent that loses results early reads them again.
+"""
+
+import re
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable
+from itertools import chain, takewhile
+from math import inf
+from typing import NamedTuple
+
+from bytebudget._config.settings import Settings
+from bytebudget._forking import cached_property
+from bytebudget._formats.draft import Draft, Path
+from bytebudget._plan.gauge import Gauge
+from bytebudget._request import notes
+from bytebudget._request.base64_runs import without_base64
+from bytebudget._request.codec import as_text
+from bytebudget._request.edits import SetText
+from bytebudget._request.index import Index
+from bytebudget._request.weight import Weight
+
+_CROWDED = 0.7
+"""With more of a cap taken by text, leaving out media alone would not help for long."""
+_SLIGHT = 0.05
+_RECENT = 0.16
+"""The share of a cap that the newest text keeps through a batch."""
+_TINY = 200
+"""A result of fewer characters is shorter than its placeholder."""
+_SHORT = 1000
+_ERROR = re.compile(r"\W{0,9}(error|exception|traceback|fatal|failed)\b", re.IGNORECASE)
+
+
+class Clear(NamedTuple):
+    edit: SetText
+    gain: Weight
+
+
+class Clearable(NamedTuple):
+    """Each is oldest first. A result may be in the first, and again in one of the others."""
+
+    base64: deque[Clear]
+    long: deque[Clear]
+    short: deque[Clear]
+    """With the errors, which stop a model from making the same mistake again."""
+
+
+class Clearing:
+    """`given` is the caller's request, where a recall will look. Without it nothing is cleared."""
+
+    def __init__(
+        self,
+        history: Index,
+        given: Index | None,
+        settings: Settings,
+        gauges: list[Gauge],
+        causes: dict[str, int],
+    ) -> None:
+        self.history, self.given, self.settings = history, given, settings
+        self.gauges, self.causes = gauges, causes
+        self.edits: dict[Path, SetText] = {}
+
+    def batch(self, gauge: Gauge, end: int, protected: int, target: float) -> None:
+        """Join a batch of media at the call that ends at `end`, if text is the problem."""
+        if self._text(gauge, end) > _CROWDED * gauge.cap:
+            self._clear(gauge, end, self._before_recent(gauge, end, protected), target)
+
+    def make_room(
+        self,
+        gauge: Gauge,
+        end: int,
+        protected: int,
+        newest: int,
+        target: float,
+        shortfalls: Iterable[float],
+    ) -> None:
+        """Free the first of `shortfalls` that can be freed. Only the `newest` step is spared."""
+        if (text := self._text(gauge, end)) <= _SLIGHT * gauge.cap:
+            return
+        for shortfall in shortfalls:
+            if shortfall <= 0:
+                return
+            clears = (takewhile(lambda c: c.edit.path[0] < newest, each) for each in self._results)
+            if shortfall <= sum(gauge.of(clear.gain) for clear in chain(*clears)):
+                needed, recent = text - shortfall, self._before_recent(gauge, end, protected)
+                # Deep, so that the next call need not rewrite again.
+                self._clear(gauge, end, recent, min(needed, target), needed)
+                self._clear(gauge, end, newest, needed, needed)
+                return
+
+    def _clear(
+        self, gauge: Gauge, end: int, before: int, target: float, needed: float = inf
+    ) -> None:
+        """Down to `target`. Short results go only if the text is over `needed`, or crowded."""
+        text = self._text(gauge, end)
+        for queue in self._results:
+            if queue is self._results.short and text <= min(needed, _CROWDED * gauge.cap):
+                return
+            while queue and text > target and queue[0].edit.path[0] < before:
+                edit, gain = queue.popleft()
+                for each in self.gauges:
+                    each.freed += each.of(gain)
+                    each.cleared += each.of(gain)
+                self.edits[edit.path], self.causes[gauge.name] = edit, end
+                text -= gauge.of(gain)
+
+    def _text(self, gauge: Gauge, end: int) -> float:
+        """The load with no media at all."""
+        start = min(end, self.history.system_count)
+        text = gauge.of(self.history.text_weight(range(start, end)))
+        return text and gauge.totals[start] + text - gauge.cleared
+
+    def _before_recent(self, gauge: Gauge, end: int, protected: int) -> int:
+        def is_recent(at: int) -> bool:
+            return gauge.of(self.history.text_weight(range(at + 1, end))) < _RECENT * gauge.cap
+
+        return bisect_left(range(protected), True, key=is_recent)
+
+    @cached_property
+    def _results(self) -> Clearable:
+        found = Clearable(deque(), deque(), deque())
+        if self.given:
+            _collect(self.history, self.given, self.settings.placeholder_bytes, found)
+        return found
+
+
+def _collect(history: Index, given: Index, max_bytes: int, found: Clearable) -> None:
+    format = history.format
+    in_media = {media.path for media in history.media if media.removable and media.text}
+    for at, (message, role) in enumerate(zip(history.messages, history.roles, strict=True)):
+        if history.sizes[at] < _TINY or (role != "tool" and not _is_open(history, at)):
+            continue
+        for inner, value in format.results(message):
+            path, text = (at, *inner), as_text(value)
+            if len(text) < _TINY or (in_media and any(path[:n] in in_media for n in range(9))):
+                continue
+            weight = _weight(history, path, value, None)
+            if (stripped := without_base64(text)) is not text:
+                weight, before = _weight(history, path, value, stripped), weight
+                found.base64.append(Clear(SetText(path, stripped, True), before - weight))
+            is_edited = message is not given.messages[at]
+            id = (is_edited and notes.original_id(stripped)) or notes.id_of(stripped)
+            note = notes.cleared(stripped, id, max_bytes, history.recall_tool)
+            gain = weight - _weight(history, path, value, note)
+            if gain.bytes > 0 and gain.tokens > 0:
+                is_error = _ERROR.match(text) or format.is_error(message, inner)
+                queue = found.short if is_error or len(stripped) < _SHORT else found.long
+                queue.append(Clear(SetText(path, note, True), gain))
+
+
+def _is_open(history: Index, at: int) -> bool:
+    """Whether a reply can be edited. It holds the results of the tools that the server ran."""
+    format, message = history.format, history.messages[at]
+    if history.roles[at] != "model" or not format.is_signed(message):
+        return history.roles[at] == "model"
+    is_latest = bool(history.starts) and at >= history.starts[-1]
+    return not (is_latest or format.is_signed(format.without_thinking(message) or {}))
+
+
+def _weight(history: Index, path: Path, value: object, text: str | None) -> Weight:
+    """Of a result, or of `text` in its place. Only differences between the two are exact."""
+    if isinstance(value, str):
+        return history.weigh(value if text is None else text)
+    draft = Draft([history.messages[path[0]]])
+    if text is not None:
+        history.format.set_result(draft, (0, *path[1:]), text)
+    return history.weigh_message(draft.messages[0])
