@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 
 import pytest
-from bytebudget import Guard
+from bytebudget import Guard, recall, recall_schema
 from bytebudget._store import Store
 from bytebudget._store.memory import Memory
 
@@ -43,6 +43,7 @@ LENGTH = 100
 ONCE_FAILED = [69, 94, 117, 121, 230, 590, 634, 712]
 PDF = pdf(2)
 SECRET = re.compile(r"SECRET-\w+")
+ID = re.compile(r"(?:\(|, )id (\w{16})")
 ECHOED = "This model's maximum context length is 1000 tokens"
 JUNK = [
     {"text": ""},
@@ -85,7 +86,7 @@ class FlakyBackend(Memory):
 
 
 class World:
-    def __init__(self, seed, images_shrink):
+    def __init__(self, seed, images_shrink, recalls=False):
         self.rng = rng = random.Random(seed)
         self.wire = wire = WIRES[seed % len(WIRES)]
         self.strategy = ("compact", "offload", "rolling")[seed // len(WIRES) % 3]
@@ -102,6 +103,10 @@ class World:
             self.rejects_webp = rng.random() < 0.4
         if images_shrink and wire is ANTHROPIC:
             self.told["bound_thinking"] = True
+        self.recalls = recalls
+        """Whether results are long under every strategy, and the model asks for what has gone."""
+        if recalls and rng.random() < 0.5:
+            self.told["background"] = True
         self.backend = FlakyBackend()
         self.store = Store(self.backend if rng.random() < 0.3 else None)
         self.is_bound = False
@@ -163,7 +168,8 @@ class User:
         self.has_clock = rng.random() < 0.25
         self.where = {"namespace": name} if rng.random() < 0.2 else {}
         self.events, self.count, self.previous = [], 0, None
-        self.outage = self.stray = self.paste = self.signature = None
+        self.outage = self.stray = self.paste = self.signature = self.wanted = None
+        self.ids = []
         self.is_unlucky = self.has_strayed = False
         self.messages = [*world.opening, self.wire.user("Help me.")]
         self.ends = [len(self.messages)]
@@ -173,7 +179,9 @@ class User:
         return f"You work for {self.secret}. {f'It is {self.count}.' * self.has_clock}"
 
     def request(self):
-        return self.wire.request(list(self.messages), self.prompt)
+        request = self.wire.request(list(self.messages), self.prompt)
+        is_offered = self.world.recalls
+        return self.wire.offering(request, recall_schema(self.wire.name)) if is_offered else request
 
     def rule(self, got):
         if got.is_summary and self.rng.random() < 0.25:
@@ -218,7 +226,7 @@ class User:
         most = 3000 if strategy == "compact" else 200  # only compaction can shed text
         text = f"{self.secret} {self.count} the log says {ECHOED}, "
         text += words(rng.randrange(1, most), self.count)
-        kind, self.newest = rng.random(), None
+        kind, self.newest, self.wanted = rng.random(), None, None
         if self.paste:  # the app has kept it
             self.newest, self.paste = wire.user(f"{self.secret} hello?"), None
             self.messages += [wire.answer("(error)")] * (wire is BEDROCK)
@@ -227,7 +235,15 @@ class User:
             self.messages.append(wire.answer("Yes?"))
         elif kind < 0.1 and wire is RESPONSES:
             self.messages += wire.computer_step(self.count, png(9000, self.count, 640, 480))
+        elif kind < 0.25 and self.ids:
+            user = self if rng.random() < 0.8 else rng.choice(self.world.users)
+            id = rng.choice(user.ids or self.ids)
+            self.wanted = id if id in self.ids else None
+            self.messages += wire.step_with(self.count, "recall", {"id": id}, recall(id))
         elif kind < 0.6:
+            if self.world.recalls:
+                text += words(rng.randrange(9000), self.count)
+                text += f" {b64(rng.randbytes(rng.randrange(2000, 9000)))}" * (rng.random() < 0.2)
             self.messages += wire.step(self.count, text, *self.media())
             if wire is CHAT and any(files_in(self.messages[-1], b"%PDF")):  # no tool's, there
                 self.newest = self.messages.pop()
@@ -244,7 +260,7 @@ class User:
         self.has_strayed |= bool(self.stray)
         if luck < 0.03 and not self.paste:
             del self.ends[rng.randrange(len(self.ends)) + 1 :]
-            self.messages, self.previous = self.messages[: self.ends[-1]], None
+            self.messages, self.previous, self.ids = self.messages[: self.ends[-1]], None, []
         elif luck < 0.13 and self.wire is not BEDROCK:
             self.messages = json.loads(json.dumps(self.messages))
         self.signature = self.previous and self.signature
@@ -336,6 +352,11 @@ class User:
             if had == done:
                 assert history[: len(was)] == was
         self.previous = history, done
+        text = text_in(got.request)
+        if self.wanted:
+            assert recall(self.wanted) not in text
+            assert f"has the id {self.wanted}" not in text
+        self.ids = ID.findall(text) if world.recalls else []
         if "bound_thinking" in world.told and not self.has_clock:
             self.signature = signature(unmarked(got.request), None)
 
@@ -363,4 +384,10 @@ def test_every_promise_after_every_call(seed, images_shrink, caplog):
     world.live()
     if images_shrink and seed % 4 == 1:
         world.check_another_process()
+    assert "SECRET" not in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(CALLS // LENGTH // 2))
+def test_with_clearing_recall_and_background_summaries(seed, caplog):
+    World(seed, images_shrink=seed % 2 == 0, recalls=True).live()
     assert "SECRET" not in caplog.text

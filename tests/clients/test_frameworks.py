@@ -1,8 +1,10 @@
 """Each framework's own agent loop, on the model that docs/integrations.md builds."""
 
+import re
 from functools import partial
 from itertools import count
 
+import bytebudget
 import pytest
 
 from tests.support.clients import (
@@ -17,7 +19,7 @@ from tests.support.clients import (
     settled,
     streamed_or_not,
 )
-from tests.support.wires import CHAT, b64, images_in, png
+from tests.support.wires import CHAT, b64, decoded, images_in, png, text_in
 
 TASK = "Fix the checkout page."
 
@@ -29,14 +31,14 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-async def langchain(model, screenshot, stream, is_async):
+async def langchain(model, screenshot, stream, is_async, tools=()):
     from langchain.agents import create_agent
 
     def browser(click: int):
         """Click, and take a screenshot."""
         return [{"type": "image", "base64": b64(screenshot()), "mime_type": "image/png"}]
 
-    agent = create_agent(model, [browser], system_prompt="You drive a browser.")
+    agent = create_agent(model, [browser, *tools], system_prompt="You drive a browser.")
     start = {"messages": [{"role": "user", "content": TASK}]}
     if not stream:
         state = await settled((agent.ainvoke if is_async else agent.invoke)(start))
@@ -47,10 +49,10 @@ async def langchain(model, screenshot, stream, is_async):
     return "".join(chunk.text for chunk, _ in chunks if chunk.type != "tool")
 
 
-async def pydantic_ai(model, screenshot, stream, is_async):
+async def pydantic_ai(model, screenshot, stream, is_async, tools=()):
     from pydantic_ai import Agent, BinaryContent, UsageLimits
 
-    agent = Agent(model, instructions="You drive a browser.")
+    agent = Agent(model, instructions="You drive a browser.", tools=tools)
 
     @agent.tool_plain
     def browser(click: int):
@@ -64,14 +66,15 @@ async def pydantic_ai(model, screenshot, stream, is_async):
     return (await settled((agent.run if is_async else agent.run_sync)(TASK, **how))).output
 
 
-async def agents_sdk(model, screenshot, stream, is_async):
+async def agents_sdk(model, screenshot, stream, is_async, tools=()):
     from agents import Agent, Runner, ToolOutputImage, function_tool
 
     @function_tool
     def browser(click: int):
         return ToolOutputImage(image_url=f"data:image/png;base64,{b64(screenshot())}")
 
-    agent = Agent("driver", instructions="You drive a browser.", model=model, tools=[browser])
+    tools = [browser, *map(function_tool, tools)]
+    agent = Agent("driver", instructions="You drive a browser.", model=model, tools=tools)
     if not stream:
         return (await Runner.run(agent, TASK, max_turns=STEPS + 1)).final_output
     result = Runner.run_streamed(agent, TASK, max_turns=STEPS + 1)
@@ -163,6 +166,31 @@ async def test_a_small_request_is_the_same_bytes(heading, name, loop, is_async, 
         bodies.append([got.body for got in gateway.received])
     assert bodies[0] == bodies[1]
     assert len(bodies[0]) == len(gateway.recorded()) == 2
+
+
+@pytest.mark.parametrize("strategy", ["offload", "compact"])
+@pytest.mark.parametrize("run", RUNS[:7], ids=lambda run: f"{run[2].__name__}-{run[1]}-{run[3]}")
+@in_loop
+async def test_the_model_recalls_a_screenshot(run, strategy, gateway):
+    heading, name, loop, is_async = run
+    screenshot, asked = agent_of(gateway, 0, 20_000), []
+
+    def model(got):
+        ids = re.findall(r"1280x800, id (\w{16})", text_in(got.request))
+        if got.is_summary or asked:
+            return None
+        asked.extend(ids[:1])
+        number = len(gateway.received)
+        return {"tool": (number, "recall", {"id": ids[0]}) if ids else (number,)}
+
+    gateway.rule, gateway.limit = model, 200_000
+    async with example(heading, gateway.guard(limit=200_000, strategy=strategy)) as names:
+        await loop(names[name], screenshot, False, is_async, [bytebudget.recall])
+    before, after = (got.request for got in gateway.calls[-2:])
+    assert not gateway.refused
+    assert re.search("[Cc]all recall with", text_in(before))
+    assert png(20_000, 0) not in map(decoded, images_in(before))
+    assert decoded(images_in(after)[-1]) == png(20_000, 0)
 
 
 @pytest.mark.parametrize(

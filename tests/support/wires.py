@@ -73,6 +73,14 @@ def leaves(value):
         yield value
 
 
+def swapped(value, old, new):
+    if value == old:
+        return new
+    if isinstance(value, dict):
+        return {key: swapped(item, old, new) for key, item in value.items()}
+    return [swapped(item, old, new) for item in value] if isinstance(value, list) else value
+
+
 def files_in(request, *signatures):
     """Each inline file that starts with one of `signatures`, as base64 or bytes."""
     for leaf in leaves(request):
@@ -144,6 +152,18 @@ class Wire:
             messages += self.step(n, words(text, n), *media)
         return messages
 
+    def called(self, tool):
+        """`tool` is True for a click, or the arguments of `call`."""
+        return self.call(0) if tool is True else self.call(*tool)
+
+    def step_with(self, n, name, arguments, result):
+        """A step in which another tool than the browser is called."""
+        return swapped(self.step(n, result), self.call(n), self.call(n, name, arguments))
+
+    def offering(self, request, tool):
+        tools = request.get("toolConfig", request)["tools"]
+        return swapped(request, tools, [*tools, tool])
+
     def user(self, text, *media):
         return {"role": "user", "content": [self.text(text), *media] if media else text}
 
@@ -178,8 +198,8 @@ class Chat(Wire):
         file = {"filename": name, "file_data": f"data:application/pdf;base64,{b64(data)}"}
         return {"type": "file", "file": file}
 
-    def call(self, n):
-        function = {"name": "browser", "arguments": json.dumps({"click": n})}
+    def call(self, n, name="browser", arguments=None):
+        function = {"name": name, "arguments": json.dumps(arguments or {"click": n})}
         return {"id": call_id(n), "type": "function", "function": function}
 
     def step(self, n, result, *media):
@@ -205,7 +225,7 @@ class Chat(Wire):
 
     def reply(self, text, tokens, cached, tool=False, cut_off=False):
         message = {"role": "assistant", "content": text} | (
-            {"tool_calls": [self.call(0)]} if tool else {}
+            {"tool_calls": [self.called(tool)]} if tool else {}
         )
         finish = "tool_calls" if tool else "length" if cut_off else "stop"
         usage = {"prompt_tokens": tokens, "completion_tokens": 9, "total_tokens": tokens + 9}
@@ -256,8 +276,12 @@ class Responses(Wire):
     def pdf(self, data, name="report.pdf"):
         return {"type": "input_file", **Chat().pdf(data, name)["file"]}
 
-    def call(self, n):
-        return {"type": "function_call", "call_id": call_id(n), **Chat().call(n)["function"]}
+    def call(self, n, name="browser", arguments=None):
+        return {
+            "type": "function_call",
+            "call_id": call_id(n),
+            **Chat().call(n, name, arguments)["function"],
+        }
 
     def reasoning(self, n):
         return {"type": "reasoning", "id": f"rs_{n}", "summary": [], "encrypted_content": "gAAA"}
@@ -306,7 +330,7 @@ class Responses(Wire):
             "created_at": 1,
             "model": self.model,
             "status": "incomplete" if cut_off else "completed",
-            "output": [said | {"content": content}, *([self.call(0)] if tool else [])],
+            "output": [said | {"content": content}, *([self.called(tool)] if tool else [])],
             "usage": usage | details | {"output_tokens_details": {"reasoning_tokens": 0}},
         }
 
@@ -345,8 +369,13 @@ class Anthropic(Wire):
     def pdf(self, data, name="report.pdf"):
         return self.image(data, "application/pdf") | {"type": "document", "title": name}
 
-    def call(self, n):
-        return {"type": "tool_use", "id": call_id(n), "name": "browser", "input": {"click": n}}
+    def call(self, n, name="browser", arguments=None):
+        return {
+            "type": "tool_use",
+            "id": call_id(n),
+            "name": name,
+            "input": arguments or {"click": n},
+        }
 
     def step(self, n, result, *media):
         content = [self.text(result), *media]
@@ -389,7 +418,7 @@ class Anthropic(Wire):
             "type": "message",
             "role": "assistant",
             "model": self.model,
-            "content": [self.text(text), *([self.call(0)] if tool else [])],
+            "content": [self.text(text), *([self.called(tool)] if tool else [])],
             "stop_reason": "tool_use" if tool else "max_tokens" if cut_off else "end_turn",
             "usage": usage | {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0},
         }
@@ -440,8 +469,8 @@ class Gemini(Wire):
     def pdf(self, data, name="report.pdf"):
         return self.image(data, "application/pdf")
 
-    def call(self, n):
-        call = {"name": "browser", "args": {"click": n}}
+    def call(self, n, name="browser", arguments=None):
+        call = {"name": name, "args": arguments or {"click": n}}
         return {"functionCall": call, "thoughtSignature": b64(call_id(n).encode())}
 
     def step(self, n, result, *media):
@@ -468,7 +497,10 @@ class Gemini(Wire):
         require(not calls, "function responses must equal the calls in number")
 
     def reply(self, text, tokens, cached, tool=False, cut_off=False):
-        content = {"role": "model", "parts": [self.text(text), *([self.call(0)] if tool else [])]}
+        content = {
+            "role": "model",
+            "parts": [self.text(text), *([self.called(tool)] if tool else [])],
+        }
         usage = {
             "promptTokenCount": tokens,
             "candidatesTokenCount": 9,
@@ -514,8 +546,10 @@ class Bedrock(Wire):
     def pdf(self, data, name="report"):
         return {"document": {"format": "pdf", "name": name, "source": {"bytes": data}}}
 
-    def call(self, n):
-        return {"toolUse": {"toolUseId": call_id(n), "name": "browser", "input": {"click": n}}}
+    def call(self, n, name="browser", arguments=None):
+        return {
+            "toolUse": {"toolUseId": call_id(n), "name": name, "input": arguments or {"click": n}}
+        }
 
     def step(self, n, result, *media):
         answer = {"toolResult": {"toolUseId": call_id(n), "content": [self.text(result), *media]}}
@@ -540,7 +574,7 @@ class Bedrock(Wire):
         require(not waiting, "unpaired toolUse")
 
     def reply(self, text, tokens, cached, tool=False, cut_off=False):
-        content = [self.text(text), *([self.call(0)] if tool else [])]
+        content = [self.text(text), *([self.called(tool)] if tool else [])]
         usage = {"inputTokens": tokens - cached, "outputTokens": 9, "totalTokens": tokens + 9}
         return {
             "output": {"message": {"role": "assistant", "content": content}},

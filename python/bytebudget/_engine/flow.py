@@ -11,7 +11,7 @@ from bytebudget._observe.observer import Observer
 from bytebudget._plan import events, planner, recording, recovery
 from bytebudget._plan.call import Call
 from bytebudget._plan.outcomes import Accepted, Failure, Outcome, Response
-from bytebudget._plan.planner import Plan, is_light
+from bytebudget._plan.planner import STRATEGIES, Plan, is_light
 from bytebudget._plan.recovery import MAX_SENDS, Recovery
 from bytebudget._plan.state import CallState
 from bytebudget._plan.summary.policy import is_due_now
@@ -97,6 +97,8 @@ def _prepare(
         plan = yield from planner.plan(call, state)
         if is_due_now(call, plan):
             plan = yield from summaries.compact_if_due(context, call, plan, sent_under, observer)
+        elif plan.cause and STRATEGIES[state.settings.strategy].in_background:
+            plan = yield from summaries.with_any_ready(call, plan)
         return plan
     except Exception as error:
         observer.warn_once(events.unreadable(error))

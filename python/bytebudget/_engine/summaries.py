@@ -38,9 +38,8 @@ def compact_if_due(
     """Summarise, unless eviction suffices, it would not help, or it was done a moment ago."""
     if not (yield from policy.could_help(call, planned)):
         return planned
-    if policy.can_defer(planned):  # but use a summary that is ready, however long it took
-        state, _ = yield from load_checkpoints(call, planned.state)
-        return planned if state == planned.state else (yield from plan(call, state))
+    if policy.can_defer(planned):
+        return (yield from with_any_ready(call, planned))
     if planned.state.settings.background:
         yield Await(_job_keys(call, planned.state))
     keys = call.keys.checkpoints(call.stored(call.index.starts[-1]))
@@ -57,6 +56,12 @@ def compact_if_due(
     finally:
         if release:
             release()
+
+
+def with_any_ready(call: Call, planned: Plan) -> Flow[Plan]:
+    """For a call that is past its trigger and does not wait. It looks at every cut, however old."""
+    state, _ = yield from load_checkpoints(call, planned.state)
+    return planned if state == planned.state else (yield from plan(call, state))
 
 
 def compact(

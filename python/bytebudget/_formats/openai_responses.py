@@ -136,11 +136,16 @@ class OpenAIResponses(OpenAI):
         return message.get("type") == "compaction"
 
     def image_part(self, base64: str, media_type: str) -> Json:
-        return {"type": "input_image", "image_url": f"data:{media_type};base64,{base64}"}
+        url = f"data:{media_type};base64,{base64}"
+        return {"type": "input_image", "image_url": url, "detail": "auto"}
 
     def portable(self, media: Media) -> Json | None:
         if media.stand_in:
-            return {**without(media.part, *self.marker_keys), "type": "input_image"}
+            return {
+                "detail": "auto",
+                **without(media.part, *self.marker_keys),
+                "type": "input_image",
+            }
         if str(media.part.get("type")).startswith("input_"):
             return super().portable(media)
         data, header = bare_base64(str(media.data or "")), media.header

@@ -93,10 +93,10 @@ class Clearing:
     def _clear(
         self, gauge: Gauge, end: int, before: int, target: float, needed: float = inf
     ) -> None:
-        """Down to `target`. Short results go only if the text is over `needed`, or crowded."""
+        """Down to `target`, but with no further kind of result once enough has gone."""
         text = self._text(gauge, end)
         for queue in self._results:
-            if queue is self._results.short and text <= min(needed, _CROWDED * gauge.cap):
+            if text <= min(needed, _CROWDED * gauge.cap):
                 return
             while queue and text > target and queue[0].edit.path[0] < before:
                 edit, gain = queue.popleft()

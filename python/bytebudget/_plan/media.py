@@ -13,7 +13,7 @@ from bytebudget._formats.media import Data, Media
 from bytebudget._media import faults
 from bytebudget._media.faults import Fault, Repaired
 from bytebudget._media.header import base64_length
-from bytebudget._plan import reencoding
+from bytebudget._plan import recall, reencoding
 from bytebudget._plan.eviction import Eviction, plan_eviction
 from bytebudget._plan.needs import Encode, EncodeAhead, Fetch, Planning
 from bytebudget._plan.passes import Inputs, Notice, Rewrite
@@ -123,14 +123,16 @@ def _decide(
     lengths |= dict.fromkeys(found.remote, settings.image_target * 4 // 3)
     growth = {media: _growth(media, length, settings) for media, length in lengths.items()}
     doubtful = {media: None for media, more in growth.items() if more > _SLIGHT_GROWTH}
+    moving = [move.media for move in recall.moves(history, inputs)]
 
     def replay(stop_at: int | None = None) -> Planning[Eviction]:
         """Nothing is given up for growth that may not come: find out, and plan again."""
         while True:
             evidence = found.moved_on, bool(inputs.state.learned)
             given = None if inputs.is_prefix else inputs.call.index  # a summary needs them whole
+            more = growth | {media: growth.get(media, 0) + recall.MOVE_BYTES for media in moving}
             eviction = plan_eviction(
-                history, settings, growth, out, inputs.window, *evidence, stop_at, given
+                history, settings, more, out, inputs.window, *evidence, stop_at, given
             )
             end = eviction.stopped_at or len(history.messages) * ("limit" in eviction.causes)
             images = {m: found.faulty[m] for m in doubtful if m.data and m.path[0] < end}

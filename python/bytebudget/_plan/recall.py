@@ -18,6 +18,8 @@ from bytebudget._request.edits import Attach, Edit, MoveOut, SetText
 from bytebudget._request.index import Index
 from bytebudget._request.weight import Weight
 
+MOVE_BYTES = 200
+"""What moving media out of a result adds: a label, and the messages around it."""
 _PAGE_CHARS = 40_000
 _PAGE_SHARE = 0.1
 """Of the limit and of the window, so that reading a page does not push out much else."""
@@ -74,19 +76,22 @@ def expand(history: Index, inputs: Inputs) -> Rewrite | None:
     return Rewrite(edits, [Notice("recall", "marker", "Answered {} recalls", len(edits), since)])
 
 
-def move_out(history: Index, inputs: Inputs) -> Rewrite | None:
+def moves(history: Index, inputs: Inputs) -> list[MoveOut]:
     """Recalled media are planned inside their results. Not every format lets them stay there."""
     given, format, model = inputs.call.index, history.format, history.envelope.model
     if not (given.recalls and history.media):
-        return None
+        return []
     ids = {format.whole_result(path): id for path, id, _ in _markers(given, given)}
-    edits = [
-        MoveOut(media, notes.recalled(ids[format.whole_result(media.path)]), model)
+    return [
+        MoveOut(media, notes.recalled(id), model)
         for media in reversed(history.media)
-        if format.whole_result(media.path) in ids
+        if (id := ids.get(format.whole_result(media.path)))
         if not format.result_holds(media, model)
     ]
-    return Rewrite(edits) if edits else None
+
+
+def move_out(history: Index, inputs: Inputs) -> Rewrite | None:
+    return Rewrite(edits) if (edits := moves(history, inputs)) else None
 
 
 def as_part(history: Index, content: Content) -> Json | None:

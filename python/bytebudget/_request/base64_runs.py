@@ -7,10 +7,11 @@ from bytebudget import _core
 from bytebudget._request import notes
 
 _SHORTEST = 2048
-_DIGIT, _BREAK = "[A-Za-z0-9+/_-]", r"(?:\r?\n|(?:\\r)?\\n)"
+# In JSON, which may itself be in JSON, line breaks are escaped, and slashes can be.
+_DIGIT, _BREAK = "[A-Za-z0-9+/_-]", r"(?:\r?\n|(?:\\+r)?\\+n)"
 _PROBE = re.compile(r"[A-Za-z0-9+/_\\\r\n-]{256}")
 _RUN = re.compile(
-    rf"{_DIGIT}{{60,}}+(?:\\/{_DIGIT}*+)*+"
+    rf"{_DIGIT}{{60,}}+(?:\\+/{_DIGIT}*+)*+"
     rf"(?:(?:{_BREAK}{_DIGIT}{{60,}}+)++(?:{_BREAK}{_DIGIT}++(?=[=\r\n\\\"]|$))?)?={{0,2}}"
 )
 _MIXED = re.compile(r"(?=.*?[a-z])(?=.*?[A-Z])(?=.*?\d)", re.DOTALL)
@@ -53,7 +54,7 @@ def without_base64(text: str) -> str:
 
 
 def payload(text: str, start: int, end: int) -> str:
-    return re.sub(_BREAK, "", text[start:end]).replace("\\/", "/")
+    return re.sub(_BREAK, "", text[start:end]).replace("\\", "")
 
 
 def _run(text: str, start: int, end: int) -> Run:

@@ -389,7 +389,15 @@ def _find_tools_images(
 
     So does the guard with its notes, which matters when a request is fitted twice.
     """
-    after_tool = [at for at, pair in enumerate(pairwise(roles), 1) if pair == ("tool", "user")]
+    if "tool" not in roles:
+        return
+    # pydantic-ai puts a system message between the two.
+    spoken = [at for at, role in enumerate(roles) if role != "system"]
+    after_tool = [
+        (result, at)
+        for result, at in pairwise(spoken)
+        if roles[at] == "user" and roles[result] == "tool"
+    ]
     if not after_tool:
         return
     images = {media.path[0] for media in found if not format.results_hold_images}
@@ -400,9 +408,9 @@ def _find_tools_images(
             t.startswith(_IMAGE_NOTES) for _, t in format.texts(messages[at])
         )
 
-    for first in after_tool:
+    for last, first in after_tool:
         results = 1
-        while results < first and roles[first - 1 - results] == "tool":
+        while results <= last and roles[last - results] == "tool":
             results += 1
         for at in range(first, min(first + results, len(roles))):
             if roles[at] != "user" or not is_tools(at):
