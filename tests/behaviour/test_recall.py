@@ -94,7 +94,7 @@ def test_a_text_that_was_cut_comes_back_page_by_page(wire):
         note, page = text_in(fitted.request[wire.key][-1]).split("[bytebudget: ")[1].split("\n", 1)
         pages.append(page)
         offset = next(map(int, re.findall(r"offset (\d+)", note)), None)
-    assert "".join(pages) in (text, f'{{"output":"{text}"}}')
+    assert "".join(pages) == text
     assert set(ids_in(fitted.request)) == {id}  # also where a page has been cleared in its turn
 
 

@@ -92,3 +92,19 @@ def test_chromiums_screenshots_all_get_through_nginxs_default_limit(tmp_path):
             history += ANTHROPIC.step(n, "Clicked.", ANTHROPIC.image(file))
             client.messages.create(model="claude-sonnet-4-5", messages=history, max_tokens=1)
     assert [len(images_in(got.request)) for got in provider.received] == [1, 2, 3, 4, 5]
+
+
+def test_a_background_summary_reads_its_prefix_from_the_cache(events, tmp_path):
+    history, store = [CHAT.user("Help me fix the checkout page.")], tmp_path / "store.db"
+    guard = bytebudget.Guard(window=1024, background=True, store=store, on_event=events.append)
+    with llama_server(2048) as url:
+        client, send = connect(CHAT, url, guard=guard)
+        with client:
+            for n in range(12):
+                history += turn(CHAT, n)
+                send(history)
+                guard.flush()  # the server has one slot, which the next call would take
+    calls = bytebudget.usage_report(store).calls
+    shares = [call.read_tokens / call.input_tokens for call in calls if call.summary]
+    assert ["background" in event.message for event in events.of("compact")] == [True]
+    assert min(shares) >= 0.8

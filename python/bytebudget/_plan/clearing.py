@@ -11,16 +11,18 @@ from itertools import chain, takewhile
 from math import inf
 from typing import NamedTuple
 
+from bytebudget import _core
 from bytebudget._config.settings import Settings
 from bytebudget._forking import cached_property
 from bytebudget._formats.draft import Draft, Path
 from bytebudget._plan.gauge import Gauge
 from bytebudget._request import notes
 from bytebudget._request.base64_runs import without_base64
-from bytebudget._request.codec import as_text
+from bytebudget._request.codec import result_text
 from bytebudget._request.edits import SetText
 from bytebudget._request.index import Index
-from bytebudget._request.weight import Weight
+from bytebudget._request.known import Known
+from bytebudget._request.weight import NOTHING, Weight
 
 _CROWDED = 0.7
 """With more of a cap taken by text, leaving out media alone would not help for long."""
@@ -48,17 +50,15 @@ class Clearable(NamedTuple):
 
 
 class Clearing:
-    """`given` is the caller's request, where a recall will look. Without it nothing is cleared."""
-
     def __init__(
         self,
         history: Index,
-        given: Index | None,
+        may_clear: bool,
         settings: Settings,
         gauges: list[Gauge],
         causes: dict[str, int],
     ) -> None:
-        self.history, self.given, self.settings = history, given, settings
+        self.history, self.may_clear, self.settings = history, may_clear, settings
         self.gauges, self.causes = gauges, causes
         self.edits: dict[Path, SetText] = {}
 
@@ -121,33 +121,55 @@ class Clearing:
     @cached_property
     def _results(self) -> Clearable:
         found = Clearable(deque(), deque(), deque())
-        if self.given:
-            _collect(self.history, self.given, self.settings.placeholder_bytes, found)
+        if self.may_clear:
+            _collect(self.history, self.settings.placeholder_bytes, found)
         return found
 
 
-def _collect(history: Index, given: Index, max_bytes: int, found: Clearable) -> None:
+class _Facts(NamedTuple):
+    """What clearing one result comes to."""
+
+    note: str
+    gain: Weight
+    base64_gain: Weight | None
+    stays_long: bool
+
+
+_known = Known[_Facts](16_384)
+
+
+def _collect(history: Index, max_bytes: int, found: Clearable) -> None:
     format = history.format
     in_media = {media.path for media in history.media if media.removable and media.text}
+    how = max_bytes, history.recall_tool, format.name, history.envelope.dialect
     for at, (message, role) in enumerate(zip(history.messages, history.roles, strict=True)):
         if history.sizes[at] < _TINY or (role != "tool" and not _is_open(history, at)):
             continue
         for inner, value in format.results(message):
-            path, text = (at, *inner), as_text(value)
-            if len(text) < _TINY or (in_media and any(path[:n] in in_media for n in range(9))):
+            path = at, *inner
+            if in_media and any(path[:n] in in_media for n in range(len(path))):
                 continue
-            weight = _weight(history, path, value, None)
-            if (stripped := without_base64(text)) is not text:
-                weight, before = _weight(history, path, value, stripped), weight
-                found.base64.append(Clear(SetText(path, stripped, True), before - weight))
-            is_edited = message is not given.messages[at]
-            id = (is_edited and notes.original_id(stripped)) or notes.id_of(stripped)
-            note = notes.cleared(stripped, id, max_bytes, history.recall_tool)
-            gain = weight - _weight(history, path, value, note)
-            if gain.bytes > 0 and gain.tokens > 0:
-                is_error = _ERROR.match(text) or format.is_error(message, inner)
-                queue = found.short if is_error or len(stripped) < _SHORT else found.long
-                queue.append(Clear(SetText(path, note, True), gain))
+            key = _core.digest(value), how
+            facts = _known.get(key) or _known.keep(key, _facts(history, path, value, max_bytes))
+            if facts.base64_gain:
+                stripped = SetText(path, without_base64(result_text(value)), True)
+                found.base64.append(Clear(stripped, facts.base64_gain))
+            if facts.gain.bytes > 0 and facts.gain.tokens > 0:
+                stays_long = facts.stays_long or format.is_error(message, inner)
+                clear = Clear(SetText(path, facts.note, True), facts.gain)
+                (found.short if stays_long else found.long).append(clear)
+
+
+def _facts(history: Index, path: Path, value: object, max_bytes: int) -> _Facts:
+    if len(text := result_text(value)) < _TINY or notes.is_placeholder(text):
+        return _Facts("", NOTHING, None, True)
+    weight, base64_gain = _weight(history, path, value, None), None
+    if (stripped := without_base64(text)) is not text:
+        base64_gain = weight - _weight(history, path, value, stripped)
+        weight -= base64_gain
+    note = notes.cleared(stripped, notes.text_id(stripped), max_bytes, history.recall_tool)
+    stays_long = len(stripped) < _SHORT or bool(_ERROR.match(text))
+    return _Facts(note, weight - _weight(history, path, value, note), base64_gain, stays_long)
 
 
 def _is_open(history: Index, at: int) -> bool:

@@ -10,7 +10,7 @@ from bytebudget._plan.newest import moved_on
 from bytebudget._plan.passes import Inputs, Notice, Rewrite
 from bytebudget._request import notes
 from bytebudget._request.base64_runs import without_base64
-from bytebudget._request.codec import as_text
+from bytebudget._request.codec import result_text
 from bytebudget._request.edits import SetText
 from bytebudget._request.index import Index
 from bytebudget._request.weight import GRAIN, NOTHING, Weight
@@ -42,7 +42,7 @@ def texts_in(history: Index, positions: Iterable[int]) -> list[SetText]:
 
 def results_in(history: Index, positions: Iterable[int]) -> list[SetText]:
     return [
-        SetText((at, *path), as_text(result), is_result=True)
+        SetText((at, *path), result_text(result), is_result=True)
         for at in positions
         for path, result in history.format.results(history.messages[at])
     ]

@@ -63,7 +63,7 @@ def plan_eviction(
     moved_on: Path = (),
     was_rejected: bool = False,
     stop_at: int | None = None,
-    given: Index | None = None,
+    may_clear: bool = True,
 ) -> Eviction:
     """Decide for the last call of `history`, by way of every call before it.
 
@@ -74,9 +74,9 @@ def plan_eviction(
         moved_on: The place before which an attachment that cannot fit may go unseen.
         was_rejected: Whether to give up what may go even if the request still does not fit.
         stop_at: A size in bytes at which to stop, before anything is given up for bytes.
-        given: The caller's request, in which results can be recalled. None for clearing none.
+        may_clear: Whether tool results may go too.
     """
-    replay = _Replay(history, given, settings, growth, unwanted, moved_on)
+    replay = _Replay(history, may_clear, settings, growth, unwanted, moved_on)
     result = replay.run(window, was_rejected, stop_at or inf)
     replay.gauges.clear()  # they refer back to it, and a cycle would keep the history in memory
     return result
@@ -86,7 +86,7 @@ class _Replay:
     def __init__(
         self,
         history: Index,
-        given: Index | None,
+        may_clear: bool,
         settings: Settings,
         growth: Mapping[Media, int],
         unwanted: Mapping[Media, str],
@@ -105,7 +105,7 @@ class _Replay:
         self.left: dict[Media, int] = {}
         """The bytes that stay where each piece of media was."""
         self.gauges: list[Gauge] = []
-        self.clearing = Clearing(history, given, settings, self.gauges, self.result.causes)
+        self.clearing = Clearing(history, may_clear, settings, self.gauges, self.result.causes)
         self.result.cleared = self.clearing.edits
         self.marker_bytes = sum(history.marker_sizes)
         self.uncounted = 0

@@ -129,10 +129,10 @@ def _decide(
         """Nothing is given up for growth that may not come: find out, and plan again."""
         while True:
             evidence = found.moved_on, bool(inputs.state.learned)
-            given = None if inputs.is_prefix else inputs.call.index  # a summary needs them whole
+            may_clear = not inputs.is_prefix  # a summary has to see the results
             more = growth | {media: growth.get(media, 0) + recall.MOVE_BYTES for media in moving}
             eviction = plan_eviction(
-                history, settings, more, out, inputs.window, *evidence, stop_at, given
+                history, settings, more, out, inputs.window, *evidence, stop_at, may_clear
             )
             end = eviction.stopped_at or len(history.messages) * ("limit" in eviction.causes)
             images = {m: found.faulty[m] for m in doubtful if m.data and m.path[0] < end}

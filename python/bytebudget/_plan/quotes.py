@@ -13,7 +13,7 @@ from bytebudget._plan.reencoding import expected_size
 from bytebudget._plan.state import CallState
 from bytebudget._request import notes
 from bytebudget._request.base64_runs import without_base64
-from bytebudget._request.codec import as_text
+from bytebudget._request.codec import result_text
 from bytebudget._request.index import Index
 from bytebudget._request.weight import Weight
 
@@ -151,7 +151,7 @@ def _long_results(history: Index, positions: list[int]) -> Iterator[str]:
     """Newest first, each with its first words."""
     for at in reversed(positions):
         for _, result in reversed(list(history.format.results(history.messages[at]))):
-            if len(text := without_base64(as_text(result))) > _SHORTEST_LISTED:
+            if len(text := without_base64(result_text(result))) > _SHORTEST_LISTED:
                 yield notes.listed_result(text)
 
 

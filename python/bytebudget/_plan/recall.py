@@ -13,7 +13,7 @@ from bytebudget._formats.media import Media
 from bytebudget._plan.passes import Inputs, Notice, Rewrite
 from bytebudget._request import notes
 from bytebudget._request.base64_runs import payload, runs_in, without_base64
-from bytebudget._request.codec import as_text
+from bytebudget._request.codec import as_text, result_text
 from bytebudget._request.edits import Attach, Edit, MoveOut, SetText
 from bytebudget._request.index import Index
 from bytebudget._request.weight import Weight
@@ -115,11 +115,7 @@ def _markers(history: Index, given: Index) -> Iterator[Marker]:
         wholes = [format.whole_result(path) for path, _ in results]
         wholes += (format.whole_result(media.path) for media in given.media if media.path[0] == at)
         for (path, value), whole in zip(results, wholes, strict=False):
-            # Gemini and Bedrock take a result as an object, so frameworks wrap it in one.
-            text = (
-                next(iter(value.values())) if isinstance(value, dict) and len(value) == 1 else value
-            )
-            marker = notes.read_marker(text) if isinstance(text, str) else None
+            marker = notes.read_marker(result_text(value))
             if marker and wholes.count(whole) == 1 and _was_asked(given, whole, marker[0]):
                 yield Marker(path, *marker)
 
@@ -138,7 +134,7 @@ def _contents(history: Index) -> Iterator[tuple[str, int, Content]]:
         yield notes.content_id(media), media.path[0], media
     for at, message in enumerate(history.messages):
         for _, value in format.results(message):
-            for run in runs_in(text := as_text(value)):
+            for run in runs_in(text := result_text(value)):
                 yield run.id, at, Base64(text, run.start, run.end)
             yield notes.id_of(text := without_base64(text)), at, text
         written = (text for _, text in (*format.texts(message), *format.pasted(message)))

@@ -56,7 +56,7 @@ def _capped(history: Index, at: int, max_chars: int, may_cut: bool) -> tuple[int
     """The characters that a message counts for, and its cuts."""
     format, message = history.format, history.messages[at]
     written, results = texts_in(history, [at]), results_in(history, [at])
-    lengths = [len(each.text) for each in written + results]
+    lengths = [len(each.text) for each in written + results if not notes.is_placeholder(each.text)]
     calls = sum(len(as_text(call)) for _, call in format.calls(message))
     if sum(lengths) <= max_chars or not may_cut:
         return min(max_chars, sum(lengths)) + calls, []

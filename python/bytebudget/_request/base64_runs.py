@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from bytebudget import _core
 from bytebudget._request import notes
+from bytebudget._request.known import Known
 
 _SHORTEST = 2048
 # In JSON, which may itself be in JSON, line breaks are escaped, and slashes can be.
@@ -16,7 +17,6 @@ _RUN = re.compile(
 )
 _MIXED = re.compile(r"(?=.*?[a-z])(?=.*?[A-Z])(?=.*?\d)", re.DOTALL)
 """Hexadecimal and DNA are text that a model may be meant to read."""
-_MAX_KNOWN = 4096
 
 
 class Run(NamedTuple):
@@ -26,8 +26,7 @@ class Run(NamedTuple):
     note: str
 
 
-_known: dict[bytes, list[Run]] = {}
-"""By the text's digest, since a history comes again on every call."""
+_known = Known[list[Run]](4096)
 
 
 def runs_in(text: str) -> list[Run]:
@@ -37,10 +36,7 @@ def runs_in(text: str) -> list[Run]:
     if (runs := _known.get(key := _core.digest(text))) is None:
         spans = (match.span() for match in _RUN.finditer(text))
         long = (span for span in spans if span[1] - span[0] >= _SHORTEST)
-        runs = [_run(text, *span) for span in long if _MIXED.match(text, *span)]
-        if len(_known) >= _MAX_KNOWN:
-            _known.clear()
-        _known[key] = runs
+        runs = _known.keep(key, [_run(text, *span) for span in long if _MIXED.match(text, *span)])
     return runs
 
 

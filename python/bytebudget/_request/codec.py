@@ -28,6 +28,14 @@ def as_text(value: object) -> str:
     return value if isinstance(value, str) else encoded(value).decode()
 
 
+def result_text(result: object) -> str:
+    """Gemini and Bedrock take a result as an object, so a text often comes wrapped in one."""
+    if isinstance(result, dict) and len(result) == 1 and "error" not in result:
+        [text] = result.values()
+        return text if isinstance(text, str) else as_text(result)
+    return as_text(result)
+
+
 def as_object(value: Any) -> dict[str, Any] | None:
     """A reply or an event as a dict, from its JSON text or from an SDK's model of it."""
     if isinstance(value, bytes):

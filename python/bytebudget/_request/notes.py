@@ -21,8 +21,9 @@ _MARKER = re.compile(r"[\[［](?=\W{0,3}bytebudget)", re.IGNORECASE)
 _MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
 _ID = re.compile("[0-9a-f]{16}")
 _RECALL = re.compile(r'("?)\[bytebudget: recall id ([0-9a-f]{16}), offset (\d{1,12})\]\1\s*')
-_ORIGINAL_ID = re.compile(r"\[bytebudget: (?:recalled|\d+ characters left out,) id ([0-9a-f]{16})")
+_CUT = re.compile(r"\n\[bytebudget: \d+ characters left out, id (\w{16}), from offset (\d+)\]\n")
 _LINE_CHARS = 80
+_LONGEST_NOTE = 600
 
 
 def is_ours(text: str | None) -> bool:
@@ -107,7 +108,7 @@ def shortened(text: str, longest: int, recallable: bool = True) -> str:
     """`text` in at most `longest` characters: its start, a note of what was cut, and its end."""
     if len(text) <= longest:
         return text
-    id = recallable and ((text.startswith(RECALLED) and original_id(text)) or id_of(text))
+    id = recallable and text_id(text)
 
     def note(count: int, offset: int) -> str:
         return characters_left_out(count, f", id {id}, from offset {offset}" if id else "")
@@ -117,10 +118,20 @@ def shortened(text: str, longest: int, recallable: bool = True) -> str:
     return head + note(len(text) - kept, len(head)) + tail
 
 
-def original_id(edited: str) -> str | None:
-    """Of the text that this one was cut or recalled from."""
-    match = _ORIGINAL_ID.search(edited)
-    return match[1] if match else None
+def text_id(text: str) -> str:
+    """The id that recalls `text`, or the one that it was cut or recalled from."""
+    if text.startswith(RECALLED) and (match := _ID.match(text, len(RECALLED))):
+        return match[0]
+    # A note that is only quoted does not stand at its own offset.
+    cuts = (match[1] for match in _CUT.finditer(text) if match[2] == str(match.start()))
+    return next(cuts, None) or id_of(text)
+
+
+def is_placeholder(text: str) -> bool:
+    """Gemini's result is an object, in which a note may have other fields beside it."""
+    return (len(text) < _LONGEST_NOTE and is_ours(text)) or (
+        len(text) < 3 * _LONGEST_NOTE and f'"{PREFIX} result left out' in text
+    )
 
 
 def fair_share(lengths: list[int], total: int) -> int:

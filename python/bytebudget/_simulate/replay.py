@@ -22,15 +22,17 @@ from bytebudget._media.header import file_bytes, in_form_of
 from bytebudget._media.pool import pool
 from bytebudget._observe.monitor import APPENDED, Outline, compare
 from bytebudget._plan.summary.instructions import summary_words
+from bytebudget._request.codec import result_text
 from bytebudget._request.edits import SetImage
 from bytebudget._request.index import Index
-from bytebudget._request.notes import is_ours
+from bytebudget._request.notes import RECALLED, is_ours
 from bytebudget.errors import ImageError
 
 BASELINES = ("nothing", "last three images", "one at a time", "compress at source")
 STRATEGIES = ("offload", "compact", "rolling", "no re-encoding")
 
 _KEPT_IMAGES = 3
+_REMOVED = "[image removed]"
 _VARIANTS: dict[str, dict[str, Any]] = {
     "one at a time": {"strategy": "offload", "target_turns": 0, "images": "repair"},
     "no re-encoding": {"strategy": "compact", "images": "repair"},
@@ -49,6 +51,10 @@ class Sent:
     refused: bool
     rewrite: bool = False
     images: int = 0
+    results: int = 0
+    """The tool results in it that are no placeholders."""
+    recalls: int = 0
+    """The recalls in it that have been answered."""
     cached_tokens: int = 0
     uncached_tokens: int = 0
     output_tokens: int = 0
@@ -79,6 +85,7 @@ class Run:
             "uncached_tokens": sum(sent.uncached_tokens for sent in sends),
             "cost": self.cost,
             "images_visible": sum(sent.images for sent in accepted) / len(self.calls),
+            "results_visible": sum(sent.results for sent in accepted) / len(self.calls),
         }
 
 
@@ -164,7 +171,7 @@ class Replay:
         draft = Draft(format.messages(request))
         images = [image for image in self._images if image.path[0] < len(draft.messages)]
         for image in reversed(images[:-_KEPT_IMAGES]):
-            format.replace_media(draft, image, "[image removed]")
+            format.replace_media(draft, image, _REMOVED)
         return {**request, format.history_key: draft.messages}
 
     def _cost(self, run: Run) -> float | None:
@@ -193,6 +200,7 @@ class _Model:
         self.replay, self.run = replay, run
         self.call = self.end = 0
         self._cache: set[bytes] = set()
+        self._known: dict[bytes, list[str]] = {}
         self._previous: Index | None = None
 
     def answer(self, request: Json) -> Json:
@@ -227,7 +235,17 @@ class _Model:
         rewrite = not summary and self._is_rewrite(got)
         images = sum(image.data != STAND_IN for image in got.images)
         tokens = cached, got.total_tokens - cached, output_tokens
-        self.run.sends.append(Sent(self.call, summary, got.bytes, False, rewrite, images, *tokens))
+        texts = [text for at in range(len(got.messages)) for text in self._results(got, at)]
+        seen = images, len(texts), sum(text.startswith(RECALLED) for text in texts)
+        self.run.sends.append(Sent(self.call, summary, got.bytes, False, rewrite, *seen, *tokens))
+
+    def _results(self, got: Index, at: int) -> list[str]:
+        """The start of each result in a message that the guard has not written as a note."""
+        if (digest := got.digests[at]) not in self._known:
+            texts = (result_text(value) for _, value in got.format.results(got.messages[at]))
+            whole = (t for t in texts if t.startswith(RECALLED) or not is_ours(t))
+            self._known[digest] = [text[: len(RECALLED)] for text in whole if text != _REMOVED]
+        return self._known[digest]
 
     def _refusal(self, got: Index) -> Refused | None:
         settings = self.replay.settings

@@ -19,7 +19,7 @@ MAX_CALLS = 1000
 
 _COLUMNS = (
     *("Policy", "Refused", "Rewrites", "Bytes sent"),
-    *("Cached tokens", "Uncached tokens", "Cost", "Images visible"),
+    *("Cached tokens", "Uncached tokens", "Cost", "Images visible", "Results visible"),
 )
 
 Calls = Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=MAX_CALLS))]
@@ -74,7 +74,7 @@ def simulate(
         print_json(whole | {"policies": policies, "assumptions": assumptions})
     else:
         print(printable(title))
-        print_table("Totals", map(_row, runs), "<>>>>>>>", _COLUMNS)
+        print_table("Totals", map(_row, runs), "<>>>>>>>>", _COLUMNS)
         lines = [(run.policy, sparkline(run, limit)) for run in runs]
         print_table(
             "Request size, call by call (a full bar is the limit, x is refused)", lines, "<<"
@@ -105,7 +105,7 @@ def _row(run: Run) -> tuple[str, ...]:
         show_size(figures["bytes_sent"]),
         *(f"{figures[name]:,}" for name in ("cached_tokens", "uncached_tokens")),
         dollars(run.cost),
-        f"{figures['images_visible']:.1f}",
+        *(f"{figures[name]:.1f}" for name in ("images_visible", "results_visible")),
     )
 
 
@@ -120,7 +120,8 @@ def _assumptions(replay: Replay, runs: list[Run]) -> list[str]:
         "Compress at source is compress_image with no guard. No re-encoding is compact with "
         'images="repair".',
         "The conversation goes on as it was saved, whatever was left out or refused. A refused "
-        "call costs nothing and sees no image. Images visible is the mean over all calls.",
+        "call costs nothing and sees no image. Images and results visible are means over all "
+        "calls. A guard answers the recalls that the conversation has, and no others are made.",
         "Tokens are estimates. The cache holds every prefix of whole messages and never expires.",
         "Cost is at list prices, output included."
         if priced

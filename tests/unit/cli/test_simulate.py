@@ -9,6 +9,8 @@ from xml.etree import ElementTree
 import pytest
 from bytebudget import Guard
 
+from tests.behaviour.test_clearing import history
+from tests.behaviour.test_recall import asking, ids_in
 from tests.behaviour.test_reencoding import request_of, shot
 from tests.support.provider import Provider, rewrites
 from tests.support.wires import CHAT, images_in, png, words
@@ -57,6 +59,16 @@ def test_re_encoding_is_compared_with_removing_and_with_compressing_at_the_sourc
     assert [policies[name]["sends"][-1]["images"] for name in names] == [8, 8, 2]
     assert [policies[name]["rewrites"] for name in names] == [1, 0, 6]
     assert policies["compact"]["cached_tokens"] > policies["no re-encoding"]["cached_tokens"]
+
+
+def test_clearing_and_recall_are_simulated(simulate, wire):
+    messages = history(wire, 40)
+    id = ids_in(Guard(limit="100KB").fit(wire.request(messages)).request)[0]
+    policies = simulate(wire.request([*messages, *asking(wire, id)]), "--limit", "100KB")
+    nothing, offload = policies["nothing"], policies["offload"]
+    assert (nothing["refusals"] > 10, offload["refusals"], offload["rewrites"]) == (True, 0, 2)
+    assert 8 < offload["results_visible"] < 20
+    assert [policies[name]["sends"][-1]["recalls"] for name in ("offload", "compact")] == [1, 1]
 
 
 def test_explain_says_what_re_encoding_would_save(run):  # noqa: F811

@@ -8,7 +8,7 @@ from bytebudget._formats.base import Role
 from bytebudget._formats.media import Media
 from bytebudget._request import notes
 from bytebudget._request.base64_runs import without_base64
-from bytebudget._request.codec import as_text
+from bytebudget._request.codec import as_text, result_text
 from bytebudget._request.index import Index
 from bytebudget._request.weight import NOTHING, Weight
 
@@ -35,7 +35,7 @@ def transcript(history: Index, span: range) -> list[Line]:
         attached[item.path[0]].append(item)
     for at in span:
         message, role, media = history.messages[at], history.roles[at], attached[at]
-        results = (without_base64(as_text(result)) for _, result in format.results(message))
+        results = (without_base64(result_text(result)) for _, result in format.results(message))
         lines += (Line("tool", f"Tool result: {result}") for result in results)
         if role == "gone":
             continue
