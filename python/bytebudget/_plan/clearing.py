@@ -18,7 +18,7 @@ from bytebudget._formats.draft import Draft, Path
 from bytebudget._plan.gauge import Gauge
 from bytebudget._request import notes
 from bytebudget._request.base64_runs import without_base64
-from bytebudget._request.codec import result_text
+from bytebudget._request.codec import as_text, result_text
 from bytebudget._request.edits import SetText
 from bytebudget._request.index import Index
 from bytebudget._request.known import Known
@@ -149,7 +149,8 @@ def _collect(history: Index, max_bytes: int, found: Clearable) -> None:
             path = at, *inner
             if in_media and any(path[:n] in in_media for n in range(len(path))):
                 continue
-            key = _core.digest(value), how
+            # An object's digest ignores the order of its keys, and its id does not.
+            key = _core.digest(value if isinstance(value, str) else [as_text(value)]), how
             facts = _known.get(key) or _known.keep(key, _facts(history, path, value, max_bytes))
             if facts.base64_gain:
                 stripped = SetText(path, without_base64(result_text(value)), True)
