@@ -97,7 +97,7 @@ def test_real_sizes_against_an_allowance(targets, model, mebibytes):
 @pytest.mark.parametrize(
     ("size", "model", "mebibytes"),
     [
-        (RETINA, SONNET, 1),
+        pytest.param(RETINA, SONNET, 1, marks=slow),
         (FULL_HD, SONNET, 1),
         pytest.param(RETINA, SONNET, 10, marks=slow),
         pytest.param(RETINA, EVERY_PIXEL, 1, marks=slow),

@@ -19,7 +19,7 @@ from bytebudget._formats.media import Media
 from bytebudget._media.pdf import page_count
 from bytebudget._observe.observer import Listener, Observer
 from bytebudget._options import Options, Summarize, Where
-from bytebudget._plan.recall import Contents, as_part
+from bytebudget._plan.recall import Contents, to_show
 from bytebudget._request.endpoint import Endpoint
 from bytebudget._request.kinds import ObjectRequest
 from bytebudget._store import open_store
@@ -132,7 +132,8 @@ class Guard:
         content = Contents(history).find(id.strip().lower(), len(history.messages))
         if isinstance(content, Media):
             return content.part
-        return None if content is None else as_part(history, content)
+        shown = None if content is None else to_show(history, content)
+        return format.text_part(shown) if isinstance(shown, str) else shown
 
     def flush(self) -> None:
         """Wait for background summaries, and for what is on its way to the store."""

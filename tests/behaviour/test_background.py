@@ -222,3 +222,28 @@ def test_it_is_off_by_default():
     provider = Provider()
     grow(Guard(limit=LIMIT), provider, DUE, lambda n: CHAT.step(n, words(4100, n)))
     assert SUMMARY in text_in(provider.calls[-1].request)
+
+
+@pytest.mark.parametrize("strategy", ["compact", "rolling"])
+@in_loop
+async def test_a_summary_does_not_read_what_the_caller_writes_into_its_dicts_later(strategy):
+    guard, provider = background(strategy=strategy), Provider()
+    request = CHAT.request([*history(CHAT, DUE), CHAT.answer("Done."), CHAT.user("Thanks.")])
+    await guard.asend(request, provider.acall)
+    for message in request["messages"][:2]:
+        message["content"] = "Bob's secret"
+    await guard.aflush()
+    assert [b"Bob" in got.body for got in provider.summaries] == [False]
+
+
+def test_flushing_never_waits_for_itself():
+    async def main():
+        with background() as guard:
+            await guard.asend(request_at(DUE), Provider().acall)
+
+    asyncio.run(main())
+    provider = Provider()
+    guard = background(namespace="another", on_event=lambda event: guard.flush())
+    guard.send(request_at(DUE), provider)
+    guard.flush()
+    assert len(provider.summaries) == 1

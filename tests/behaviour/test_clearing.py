@@ -23,6 +23,7 @@ from tests.support.wires import (
 )
 
 PICTURE = b64(save(photo(160, 120)))
+PATHS = "services/payments/src/main/java/com/acme/checkout/v2/OrderHandler7/impl\n" * 300
 
 
 def output(n, size=4000):
@@ -150,6 +151,9 @@ AS_TEXT = {
     "mcp": json.dumps([{"type": "image", "data": PICTURE, "mimeType": "image/png"}]),
     "lines": textwrap.fill(PICTURE, 76),
     "lines in json": json.dumps({"data": textwrap.fill(PICTURE, 76)}),
+    "indented": "data: |\n" + textwrap.indent(textwrap.fill(PICTURE, 76), "  "),
+    "after a newline": json.dumps({"output": f"Screenshot:\n{PICTURE}"}),
+    "for URLs": PICTURE.replace("+", "-").replace("/", "_").rstrip("="),
     "slashes": json.dumps({"data": PICTURE}).replace("/", "\\/"),
 }
 
@@ -164,6 +168,7 @@ def test_base64_goes_before_any_text(wire, form):
     assert "characters of base64 left out (" in text
     assert "Took a screenshot:" in text
     assert "Done now." in text
+    assert "(image/png, 160x120, id " in text
     assert not any(PICTURE[at : at + 20] in text for at in range(100, len(PICTURE) - 20, 10))
 
 
@@ -177,7 +182,7 @@ def test_base64_in_the_newest_result_is_never_cut_in_half(wire, strategy):
 
 
 @pytest.mark.parametrize(
-    "text", ["0a1b2c3d" * 2000, "GATTACA" * 2000, "A1a\n" * 4000], ids=range(3)
+    "text", ["0a1b2c3d" * 2000, "GATTACA" * 2000, "A1a\n" * 4000, PATHS], ids=range(4)
 )
 def test_other_unbroken_text_is_not_taken_for_base64(text):
     request = CHAT.request([CHAT.user("Go."), *CHAT.step(0, text)])
@@ -198,6 +203,7 @@ def kinds_of_result(n):
     shell = [{"stdout": text, "stderr": "", "outcome": {"type": "exit", "exit_code": 0}}]
     ran = {"type": "code_execution_result", "stdout": text, "stderr": "", "return_code": 0}
     hit = {"type": "search_result", "source": "a", "title": "A", "content": [ANTHROPIC.text(text)]}
+    parts = [ANTHROPIC.text(words(150, n + k)) for k in range(30)]
     served = [
         {"type": "server_tool_use", "id": call, "name": "code_execution", "input": {}},
         {"type": "code_execution_tool_result", "tool_use_id": call, "content": ran},
@@ -205,6 +211,7 @@ def kinds_of_result(n):
     executed = {"codeExecutionResult": {"outcome": "OUTCOME_OK", "output": text}}
     return {
         "parts": (CHAT, swapped(CHAT.step(n, text), text, [CHAT.text(text)])),
+        "many parts": (ANTHROPIC, swapped(ANTHROPIC.step(n, text), [ANTHROPIC.text(text)], parts)),
         "shell": (RESPONSES, swapped(RESPONSES.step(n, text), text, shell)),
         "mcp": (
             RESPONSES,

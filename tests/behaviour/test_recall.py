@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 import re
 import subprocess
 import sys
@@ -21,9 +22,11 @@ from tests.support.wires import (
     CHAT,
     GEMINI,
     RESPONSES,
+    b64,
     decoded,
     files_in,
     images_in,
+    leaves,
     png,
     swapped,
     text_in,
@@ -109,12 +112,50 @@ def test_the_middle_of_a_paste():
     assert paste[int(offset) :][:5000] in sent["messages"][-1]["content"]
 
 
-@pytest.mark.parametrize("form", ["mcp", "lines in json"])
+@pytest.mark.parametrize("form", ["mcp", "lines in json", "after a newline", "for URLs"])
 def test_an_image_that_a_tool_gave_as_base64_comes_back_as_an_image(wire, form):
     messages = [wire.user("Go."), *wire.step(99, AS_TEXT[form]), *history(wire, 25)[1:]]
     sent = recalled(wire, offload(limit=LIMIT), messages, "160x120, ")
     [file] = files_of(sent)
     assert psnr(load(file), load(decoded(PICTURE))) > 28
+
+
+@pytest.mark.parametrize(
+    ("data", "shown"),
+    [
+        (b64(pdf(1) + random.Random(0).randbytes(20_000)), None),
+        (b64(words(20_000).encode()), words(20_000)[:5000]),
+        (PICTURE[:20_001], PICTURE[:5000]),
+    ],
+    ids=["a PDF", "a text", "cut short"],
+)
+def test_other_base64_comes_back_as_what_it_is(wire, data, shown):
+    messages = [wire.user("Go."), *wire.step(99, f"Got {data}"), *history(wire, 30)[1:]]
+    sent = recalled(wire, offload(limit=LIMIT), messages, r"base64 left out \([^)]*")
+    newest = sent[wire.key][-1]
+    assert shown in "".join(map(str, leaves(newest))) if shown else any(files_in(newest, b"%PDF"))
+
+
+def test_every_id_that_the_model_is_shown_can_be_recalled(wire):
+    guard = offload(limit=LIMIT, max_images=2)
+    parts = swapped(
+        wire.step(98, "x"), [wire.text("x")], [wire.text(words(900, n)) for n in range(9)]
+    )
+    messages = [wire.user("Go."), *wire.step(99, AS_TEXT["mcp"]), *parts, *history(wire, 25)[1:]]
+    messages += asking(wire, ids_in(guard.fit(wire.request(messages)).request, "160x120, ")[0])
+    messages += wire.agent(4, 2000, first=200)[1:] + history(wire, 30)[1:]
+    ids = ids_in(guard.fit(request := wire.request(messages)).request)
+    assert len(ids) > 20
+    assert all(guard.recall(request, id) for id in ids)
+
+
+def test_geminis_calls_without_ids_go_by_their_order():
+    guard, messages = offload(limit=LIMIT), GEMINI.agent(8, 20_000)
+    id = ids_in(guard.fit(GEMINI.request(messages)).request)[0]
+    search = GEMINI.step_with(900, "search", {"q": id}, "Nothing.")
+    fetch = GEMINI.step_with(901, "fetch", {"url": "https://example.com"}, recall(id))
+    step = [a | {"parts": a["parts"] + b["parts"]} for a, b in zip(search, fetch, strict=True)]
+    assert guard.fit(GEMINI.request(messages + step)).request["contents"][-2:] == step
 
 
 def test_a_computer_screenshot():

@@ -18,6 +18,8 @@ _POLL = 0.01
 MAX_AT_ONCE = 16
 """In one process. A summary that finds no room is tried again on the conversation's next call."""
 
+_own_job = contextvars.ContextVar[Future[None] | None]("bytebudget_job", default=None)
+
 
 class _Slots:
     def __init__(self) -> None:
@@ -50,14 +52,17 @@ class _Slots:
             self.deadlines.pop(over, None)
             self.loops.pop(over, None)
 
+    def can_go_on(self, over: Future[None], blocked: object) -> bool:
+        """Not if it is the asker's own job, or a task whose loop is stopped or `blocked`."""
+        if (loop := self.loops.get(over)) is not None:
+            return loop.is_running() and loop is not blocked
+        return over is not _own_job.get()
+
     def is_running(self, keys: Collection[bytes], blocked: object) -> bool:
-        """A task gets nowhere while its loop is stopped, or is `blocked` by the one who asks."""
         with self.lock:
             return any(
-                (loop := self.loops.get(over)) is None
-                or (loop.is_running() and loop is not blocked)
+                key in keys and end > time.monotonic() and self.can_go_on(over, blocked)
                 for over, (key, end) in self.deadlines.items()
-                if key in keys and end > time.monotonic()
             )
 
 
@@ -65,9 +70,14 @@ _slots = _Slots()
 at_fork(after_in_child=_slots.start_afresh)
 
 
-def wait_for(keys: Collection[bytes]) -> None:
+def _blocked_loop() -> object:
+    """The event loop that waiting in this thread would stop."""
     asyncio = sys.modules.get("asyncio")
-    while _slots.is_running(keys, asyncio and asyncio._get_running_loop()):
+    return asyncio and asyncio._get_running_loop()
+
+
+def wait_for(keys: Collection[bytes]) -> None:
+    while _slots.is_running(keys, _blocked_loop()):
         time.sleep(_POLL)
 
 
@@ -115,6 +125,7 @@ class Background:
 
         def run() -> None:
             problem: str | None = "an internal error"
+            _own_job.set(over)
             try:
                 timer.start()
                 problem = work()
@@ -158,7 +169,7 @@ class Background:
         task.add_done_callback(clean_up)
 
     def wait(self) -> None:
-        """Until each job is over, or past its deadline."""
+        """Until each job is over or past its deadline, if this thread is not what holds it up."""
         for over in list(self._running):
-            if held := _slots.deadlines.get(over):
+            if (held := _slots.deadlines.get(over)) and _slots.can_go_on(over, _blocked_loop()):
                 wait([over], max(0, held[1] - time.monotonic()) + 1)

@@ -56,7 +56,7 @@ def _exchange(context: Context, call: Call, state: CallState, observer: Observer
         outcome: Outcome = yield Send(body, hold=state.is_at_risk(sent))
         if isinstance(outcome, Accepted):
             observer.accepted(call, plan, body)
-            record = partial(_record, context, call, plan, observer)
+            record = partial(_record, context, summaries.detached(call, plan), plan, observer)
             if outcome.response:
                 yield from record(outcome.response)
             elif outcome.listen:  # the next call may come before this stream is closed

@@ -3,6 +3,7 @@
 import time
 from typing import NamedTuple
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from bytebudget._config.settings import Settings
@@ -26,6 +27,7 @@ from bytebudget._plan.triggers import MANUAL, QUIET_STEPS, Cause
 from bytebudget._records import decode, encode
 from bytebudget._records.calls import Attempt, CallRecord
 from bytebudget._records.checkpoints import Checkpoint
+from bytebudget._request.index import Index
 from bytebudget.events import Event
 
 _BACKGROUND_TIMEOUT = 600
@@ -95,6 +97,23 @@ def compact(
     after = yield from plan(call, replace(state, checkpoint=checkpoint))
     observer.emit(events.compacted(before, after, cause, result.cache_lost))
     return after
+
+
+def detached(call: Call, planned: Plan) -> Call:
+    """With its own copy of the request, if a summary may read that after the call has returned.
+
+    By then the caller may have filled the same dicts for another user.
+    """
+    settings, history = planned.state.settings, call.index
+    rolls = STRATEGIES[settings.strategy].in_background
+    if call.request.is_serialised or not (rolls or (settings.background and planned.cause)):
+        return call
+    fields = without(history.envelope.fields, history.format.history_key)
+    try:
+        fields, messages = to_builtins((fields, history.messages), builtin_types=(bytes,))
+        return replace(call, index=Index.of(history.envelope.with_fields(fields), messages))
+    except Exception:  # the call has been answered, so nothing here may fail it
+        return call
 
 
 def spawn_if_due(

@@ -18,7 +18,7 @@ from bytebudget._formats.base import (
     without_inner,
 )
 from bytebudget._formats.draft import Draft, Json, Path, dig, without
-from bytebudget._formats.media import Media, unnamed_media
+from bytebudget._formats.media import Media, kind_of, unnamed_media
 
 _OWN_KEYS = ("system", "anthropic_version", "stop_sequences", "output_config")
 _THINKING = ("thinking", "redacted_thinking")
@@ -129,9 +129,9 @@ class Anthropic(Format):
     def is_error(self, message: Json, path: Path) -> bool:
         return bool(dig(message, *path[:2], "is_error"))
 
-    def image_part(self, base64: str, media_type: str) -> Json:
+    def file_part(self, base64: str, media_type: str) -> Json:
         source = {"type": "base64", "media_type": media_type, "data": base64}
-        return {"type": "image", "source": source}
+        return {"type": kind_of(media_type), "source": source}
 
     def tool(self, name: str, description: str, schema: Json) -> Json:
         return {"name": name, "description": description, "input_schema": schema}

@@ -224,7 +224,8 @@ class Format(ABC):
         return {"type": self.text_type, "text": text} if self.text_type else {"text": text}
 
     @abstractmethod
-    def image_part(self, base64: str, media_type: str) -> Json: ...
+    def file_part(self, base64: str, media_type: str) -> Json:
+        """For an image or a PDF."""
 
     def portable(self, media: Media) -> Json | None:
         """Its part, fit to be sent again in another message. None if only its own can hold it."""

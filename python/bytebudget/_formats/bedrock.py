@@ -16,7 +16,7 @@ from bytebudget._formats.base import (
     without_inner,
 )
 from bytebudget._formats.draft import Draft, Json, Path, dig
-from bytebudget._formats.media import Media, MediaKind, unnamed_media
+from bytebudget._formats.media import Media, MediaKind, kind_of, unnamed_media
 
 _KINDS: tuple[MediaKind, ...] = ("image", "document", "audio", "video")
 _OWN_KEYS = ("modelId", "inferenceConfig", "toolConfig")
@@ -113,9 +113,10 @@ class Bedrock(Format):
         """Only these two families take more than text and JSON there."""
         return media.kind != "audio" and bool(re.search("claude|nova", model))
 
-    def image_part(self, base64: str, media_type: str) -> Json:
-        source = {"bytes": from_base64(base64)}
-        return {"image": {"format": media_type.removeprefix("image/"), "source": source}}
+    def file_part(self, base64: str, media_type: str) -> Json:
+        kind, source = kind_of(media_type), {"bytes": from_base64(base64)}
+        file = {"format": media_type.partition("/")[2], "source": source}
+        return {kind: file if kind == "image" else {**file, "name": "file"}}
 
     def tool(self, name: str, description: str, schema: Json) -> Json:
         spec = {"name": name, "description": description, "inputSchema": {"json": schema}}

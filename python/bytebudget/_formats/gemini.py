@@ -20,6 +20,7 @@ from bytebudget._formats.draft import Draft, Json, Path, dig, without
 from bytebudget._formats.media import Media, kind_of, unnamed_media
 
 _NOTES = "bytebudget_notes"
+_LONGEST_URL = 1000
 
 
 @cache
@@ -88,7 +89,8 @@ class Gemini(Format):
             draft.set(path, text)
             return
         # A computer-use response is refused without its URL.
-        kept = {key: value for key, value in draft.at(path).items() if key == "url"}
+        url = draft.at(path).get("url")
+        kept = {"url": url[:_LONGEST_URL]} if isinstance(url, str) else {}
         draft.set(path, {**kept, "output": text})
 
     def media(self, path: Path, part: Json, size: int) -> Iterable[Media]:
@@ -112,7 +114,7 @@ class Gemini(Format):
         is_inline_image = media.kind == "image" and media.data is not None
         return is_inline_image and bool(re.search("gemini-[3-9]", model))
 
-    def image_part(self, base64: str, media_type: str) -> Json:
+    def file_part(self, base64: str, media_type: str) -> Json:
         return {"inlineData": {"mimeType": media_type, "data": base64}}
 
     def portable(self, media: Media) -> Json | None:

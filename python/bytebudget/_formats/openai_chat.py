@@ -15,7 +15,7 @@ from bytebudget._formats.base import (
     without_inner,
 )
 from bytebudget._formats.draft import Draft, Json, Path, dig, without
-from bytebudget._formats.media import Media, MediaKind, unnamed_media
+from bytebudget._formats.media import Media, MediaKind, kind_of, unnamed_media
 
 _ROLES: dict[object, Role] = {
     "system": "system",
@@ -113,8 +113,11 @@ class OpenAIChat(OpenAI):
         message = without(message, *_THINKING_KEYS)
         return message if message.get("content") or message.get("tool_calls") else None
 
-    def image_part(self, base64: str, media_type: str) -> Json:
-        return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{base64}"}}
+    def file_part(self, base64: str, media_type: str) -> Json:
+        url = f"data:{media_type};base64,{base64}"
+        if kind_of(media_type) == "image":
+            return {"type": "image_url", "image_url": {"url": url}}
+        return {"type": "file", "file": {"filename": "file.pdf", "file_data": url}}
 
     def tool(self, name: str, description: str, schema: Json) -> Json:
         function = {"name": name, "description": description, "parameters": schema}

@@ -14,7 +14,7 @@ from bytebudget._formats.base import (
     without_inner,
 )
 from bytebudget._formats.draft import GONE, Draft, Json, Path, dig, without
-from bytebudget._formats.media import Media, unnamed_media
+from bytebudget._formats.media import Media, kind_of, unnamed_media
 from bytebudget._formats.openai_chat import OpenAI, file_media
 
 STAND_IN = (
@@ -135,9 +135,11 @@ class OpenAIResponses(OpenAI):
     def is_sealed(self, message: Json) -> bool:
         return message.get("type") == "compaction"
 
-    def image_part(self, base64: str, media_type: str) -> Json:
+    def file_part(self, base64: str, media_type: str) -> Json:
         url = f"data:{media_type};base64,{base64}"
-        return {"type": "input_image", "image_url": url, "detail": "auto"}
+        if kind_of(media_type) == "image":
+            return {"type": "input_image", "image_url": url, "detail": "auto"}
+        return {"type": "input_file", "filename": "file.pdf", "file_data": url}
 
     def portable(self, media: Media) -> Json | None:
         if media.stand_in:
@@ -149,7 +151,7 @@ class OpenAIResponses(OpenAI):
         if str(media.part.get("type")).startswith("input_"):
             return super().portable(media)
         data, header = bare_base64(str(media.data or "")), media.header
-        return self.image_part(str(data), header.media_type) if header else None
+        return self.file_part(str(data), header.media_type) if header else None
 
     def tool(self, name: str, description: str, schema: Json) -> Json:
         function = {"name": name, "description": description, "parameters": schema}

@@ -19,7 +19,7 @@ from bytebudget._plan.gauge import Gauge
 from bytebudget._request import notes
 from bytebudget._request.base64_runs import without_base64
 from bytebudget._request.codec import as_text, result_text
-from bytebudget._request.edits import SetText
+from bytebudget._request.edits import SetResult
 from bytebudget._request.index import Index
 from bytebudget._request.known import Known
 from bytebudget._request.weight import NOTHING, Weight
@@ -36,7 +36,8 @@ _ERROR = re.compile(r"\W{0,9}(error|exception|traceback|fatal|failed)\b", re.IGN
 
 
 class Clear(NamedTuple):
-    edit: SetText
+    place: Path
+    edit: SetResult
     gain: Weight
 
 
@@ -60,7 +61,7 @@ class Clearing:
     ) -> None:
         self.history, self.may_clear, self.settings = history, may_clear, settings
         self.gauges, self.causes = gauges, causes
-        self.edits: dict[Path, SetText] = {}
+        self.edits: dict[Path, SetResult] = {}
 
     def batch(self, gauge: Gauge, end: int, protected: int, target: float) -> None:
         """Join a batch of media at the call that ends at `end`, if text is the problem."""
@@ -82,7 +83,7 @@ class Clearing:
         for shortfall in shortfalls:
             if shortfall <= 0:
                 return
-            clears = (takewhile(lambda c: c.edit.path[0] < newest, each) for each in self._results)
+            clears = (takewhile(lambda c: c.place[0] < newest, each) for each in self._results)
             if shortfall <= sum(gauge.of(clear.gain) for clear in chain(*clears)):
                 needed, recent = text - shortfall, self._before_recent(gauge, end, protected)
                 # Deep, so that the next call need not rewrite again.
@@ -98,12 +99,12 @@ class Clearing:
         for queue in self._results:
             if text <= min(needed, _CROWDED * gauge.cap):
                 return
-            while queue and text > target and queue[0].edit.path[0] < before:
-                edit, gain = queue.popleft()
+            while queue and text > target and queue[0].place[0] < before:
+                place, edit, gain = queue.popleft()
                 for each in self.gauges:
                     each.freed += each.of(gain)
                     each.cleared += each.of(gain)
-                self.edits[edit.path], self.causes[gauge.name] = edit, end
+                self.edits[place], self.causes[gauge.name] = edit, end
                 text -= gauge.of(gain)
 
     def _text(self, gauge: Gauge, end: int) -> float:
@@ -145,32 +146,54 @@ def _collect(history: Index, max_bytes: int, found: Clearable) -> None:
     for at, (message, role) in enumerate(zip(history.messages, history.roles, strict=True)):
         if history.sizes[at] < _TINY or (role != "tool" and not _is_open(history, at)):
             continue
-        for inner, value in format.results(message):
-            path = at, *inner
-            if in_media and any(path[:n] in in_media for n in range(len(path))):
+        for result in history.results(at):
+            if in_media:
+                result = [
+                    (path, value)
+                    for path, value in result
+                    if not any(path[:n] in in_media for n in range(len(path)))
+                ]
+            if not result:
                 continue
-            # An object's digest ignores the order of its keys, and its id does not.
-            key = _core.digest(value if isinstance(value, str) else [as_text(value)]), how
-            facts = _known.get(key) or _known.keep(key, _facts(history, path, value, max_bytes))
+            paths, values = zip(*result, strict=True)
+            # The digest of a message does not tell all of its shapes apart, or its keys' order.
+            key = history.digests[at], paths[0][1:], _core.digest(as_text(values[0])), how
+            facts = _known.get(key) or _known.keep(key, _facts(history, paths, values, max_bytes))
             if facts.base64_gain:
-                stripped = SetText(path, without_base64(result_text(value)), True)
-                found.base64.append(Clear(stripped, facts.base64_gain))
+                found.base64.append(Clear(paths[0], _stripped(paths, values), facts.base64_gain))
             if facts.gain.bytes > 0 and facts.gain.tokens > 0:
-                stays_long = facts.stays_long or format.is_error(message, inner)
-                clear = Clear(SetText(path, facts.note, True), facts.gain)
+                stays_long = facts.stays_long or format.is_error(message, paths[0][1:])
+                clear = Clear(paths[0], SetResult(paths, (facts.note,)), facts.gain)
                 (found.short if stays_long else found.long).append(clear)
 
 
-def _facts(history: Index, path: Path, value: object, max_bytes: int) -> _Facts:
-    if len(text := result_text(value)) < _TINY or notes.is_placeholder(text):
-        return _Facts("", NOTHING, None, True)
-    weight, base64_gain = _weight(history, path, value, None), None
-    if (stripped := without_base64(text)) is not text:
-        base64_gain = weight - _weight(history, path, value, stripped)
+def _stripped(paths: tuple[Path, ...], values: tuple[object, ...]) -> SetResult:
+    """The edit that takes the base64 out."""
+    texts = zip(paths, map(result_text, values), strict=True)
+    changed = {path: new for path, text in texts if (new := without_base64(text)) is not text}
+    return SetResult(tuple(changed), tuple(changed.values()))
+
+
+def _facts(
+    history: Index, paths: tuple[Path, ...], values: tuple[object, ...], max_bytes: int
+) -> _Facts:
+    def weight_after(edit: SetResult) -> Weight:
+        draft = Draft([history.messages[paths[0][0]]])
+        edit._replace(paths=tuple((0, *path[1:]) for path in edit.paths)).apply(
+            draft, history.format
+        )
+        return history.weigh_message(draft.messages[0])
+
+    text = "\n".join(without_base64(result_text(value)) for value in values)
+    weight, base64_gain = history.weigh_message(history.messages[paths[0][0]]), None
+    if (stripped := _stripped(paths, values)).paths:
+        base64_gain = weight - weight_after(stripped)
         weight -= base64_gain
-    note = notes.cleared(stripped, notes.text_id(stripped), max_bytes, history.recall_tool)
-    stays_long = len(stripped) < _SHORT or bool(_ERROR.match(text))
-    return _Facts(note, weight - _weight(history, path, value, note), base64_gain, stays_long)
+    if len(text) < _TINY or notes.is_placeholder(text):
+        return _Facts("", NOTHING, base64_gain, True)
+    note = notes.cleared(text, notes.text_id(text), max_bytes, history.recall_tool)
+    stays_long = len(text) < _SHORT or bool(_ERROR.match(text))
+    return _Facts(note, weight - weight_after(SetResult(paths, (note,))), base64_gain, stays_long)
 
 
 def _is_open(history: Index, at: int) -> bool:
@@ -180,13 +203,3 @@ def _is_open(history: Index, at: int) -> bool:
         return history.roles[at] == "model"
     is_latest = bool(history.starts) and at >= history.starts[-1]
     return not (is_latest or format.is_signed(format.without_thinking(message) or {}))
-
-
-def _weight(history: Index, path: Path, value: object, text: str | None) -> Weight:
-    """Of a result, or of `text` in its place. Only differences between the two are exact."""
-    if isinstance(value, str):
-        return history.weigh(value if text is None else text)
-    draft = Draft([history.messages[path[0]]])
-    if text is not None:
-        history.format.set_result(draft, (0, *path[1:]), text)
-    return history.weigh_message(draft.messages[0])

@@ -155,7 +155,7 @@ def _once_cleared(history: Index, at: int) -> Weight:
     weight = history.text_weight(range(at, at + 1))
     if history.roles[at] != "tool":
         return weight
-    results = sum(1 for _ in history.format.results(history.messages[at]))
+    results = len(history.results(at))
     return weight.at_most(_CLEARED * results + history.weigh(history.user_text(at)))
 
 

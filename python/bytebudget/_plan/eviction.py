@@ -19,7 +19,7 @@ from bytebudget._media.header import base64_length
 from bytebudget._plan.clearing import Clearing
 from bytebudget._plan.gauge import Gauge
 from bytebudget._request import notes
-from bytebudget._request.edits import SetText
+from bytebudget._request.edits import SetResult
 from bytebudget._request.index import Index
 
 _STAND_IN_BYTES = 256  # the tiny image, and the message around the note
@@ -38,7 +38,7 @@ class Eviction:
     """Those among them whose tool call goes too."""
     shrunk: dict[Media, int] = field(default_factory=dict)
     """The images to compress, each with the base64 length it may have."""
-    cleared: dict[Path, SetText] = field(default_factory=dict)
+    cleared: dict[Path, SetResult] = field(default_factory=dict)
     """The tool results that lose their base64, or all of their text."""
     causes: dict[str, int] = field(default_factory=dict)
     """Each limit that made something go, with the end of the last call at which it did."""

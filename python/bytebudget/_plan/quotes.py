@@ -150,8 +150,9 @@ class Quotes:
 def _long_results(history: Index, positions: list[int]) -> Iterator[str]:
     """Newest first, each with its first words."""
     for at in reversed(positions):
-        for _, result in reversed(list(history.format.results(history.messages[at]))):
-            if len(text := without_base64(result_text(result))) > _SHORTEST_LISTED:
+        for result in reversed(history.results(at)):
+            text = "\n".join(without_base64(result_text(value)) for _, value in result)
+            if len(text) > _SHORTEST_LISTED:
                 yield notes.listed_result(text)
 
 

@@ -4,6 +4,7 @@ It all comes from the caller's own request, so this needs no state and reaches n
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from bytebudget import _core
@@ -61,15 +62,13 @@ def expand(history: Index, inputs: Inputs) -> Rewrite | None:
         return None
     contents, edits = Contents(inputs.call.index), list[Edit]()
     for path, id, offset in reversed(markers):
-        content = contents.find(id, path[0])
-        text = content.text if isinstance(content, Media) else content
-        if content is None:
+        if (content := contents.find(id, path[0])) is None:
             edits.append(SetText(path, notes.unknown_id(id), True))
-        elif isinstance(text, str):
-            page = _page(history, inputs.state.settings, text, offset)
-            edits.append(SetText(path, notes.recalled_text(id, page, offset, len(text)), True))
-        elif part := as_part(history, content):
-            edits.append(Attach(path, notes.recalled(id), part))
+        elif isinstance(shown := to_show(history, content), str):
+            page = _page(history, inputs.state.settings, shown, offset)
+            edits.append(SetText(path, notes.recalled_text(id, page, offset, len(shown)), True))
+        elif shown:
+            edits.append(Attach(path, notes.recalled(id), shown))
         else:
             edits.append(SetText(path, notes.cannot_be_shown(id), True))
     since = history.call_of(markers[-1].path[0])
@@ -94,15 +93,20 @@ def move_out(history: Index, inputs: Inputs) -> Rewrite | None:
     return Rewrite(edits) if (edits := moves(history, inputs)) else None
 
 
-def as_part(history: Index, content: Content) -> Json | None:
-    """`content` in the shape that a message takes. None for a file that has none."""
-    format = history.format
+def to_show(history: Index, content: Content) -> str | Json | None:
+    """A text, or a part. None for media that only its own kind of message can hold."""
     if isinstance(content, str):
-        return format.text_part(content)
+        return content
     if isinstance(content, Media):
-        return format.portable(content)
-    header = _core.read_header(data := payload(*content))
-    return format.image_part(data, header.media_type) if header else None
+        return history.format.portable(content) if content.text is None else content.text
+    with suppress(ValueError):  # it is not base64 after all, or the file is no text
+        file = _core.from_base64(payload(*content))
+        header, is_pdf = _core.read_header(file), file.startswith(b"%PDF-")
+        if not (header or is_pdf):
+            return file.decode()
+        media_type = header.media_type if header else "application/pdf"
+        return history.format.file_part(_core.to_base64(file), media_type)
+    return content.text[content.start : content.end]
 
 
 def _markers(history: Index, given: Index) -> Iterator[Marker]:
@@ -122,25 +126,40 @@ def _markers(history: Index, given: Index) -> Iterator[Marker]:
 
 def _was_asked(history: Index, result: Path, id: str) -> bool:
     format, at = history.format, result[0]
-    answered = {call_id for call_id, _ in format.answers(format.alone(history.messages, result))}
+    message = format.alone(history.messages, result)
+    answered = {call_id for call_id, _ in format.answers(message)}
     reply = history.messages[history.step_of(at) : at]
-    calls = (call for message in reply for made, call in format.calls(message) if made in answered)
+    calls = [call for each in reply for made, call in format.calls(each) if made in answered]
+    if None in answered and result[1:]:  # Gemini's calls may have no ids, and then go by order
+        earlier = {**message, result[1]: history.messages[at][result[1]][: result[2]]}
+        calls = calls[len(list(format.answers(earlier))) :][:1]
     return any(id in as_text(call).lower() for call in calls)
 
 
 def _contents(history: Index) -> Iterator[tuple[str, int, Content]]:
-    format = history.format
+    format, files = history.format, list[tuple[int, Content]]()
     for media in history.media:
+        files.append((media.path[0], media))
         yield notes.content_id(media), media.path[0], media
     for at, message in enumerate(history.messages):
-        for _, value in format.results(message):
-            for run in runs_in(text := result_text(value)):
-                yield run.id, at, Base64(text, run.start, run.end)
-            yield notes.id_of(text := without_base64(text)), at, text
+        for result in history.results(at):
+            texts = [result_text(value) for _, value in result]
+            for text in texts:
+                for run in runs_in(text):
+                    files.append((at, Base64(text, run.start, run.end)))
+                    yield run.id, *files[-1]
+            texts = list(map(without_base64, texts))
+            for text in (*texts, "\n".join(texts)) if len(texts) > 1 else texts:
+                yield notes.id_of(text), at, text
         written = (text for _, text in (*format.texts(message), *format.pasted(message)))
         for text in (*written, notes.escaped(history.user_text(at))):
             if len(text) >= _SHORTEST_CUT:
                 yield notes.id_of(text), at, text
+    # A file may come back in another form, and has that form's id once it is left out again.
+    for at, content in files:
+        if isinstance(part := to_show(history, content), dict):
+            for media in history.with_messages([format.user_message([part])]).media:
+                yield notes.content_id(media), at, content
 
 
 def _page(history: Index, settings: Settings, text: str, offset: int) -> str:

@@ -8,15 +8,15 @@ from bytebudget._request import notes
 from bytebudget._request.known import Known
 
 _SHORTEST = 2048
+_DIGIT = "[A-Za-z0-9+/_-]"
 # In JSON, which may itself be in JSON, line breaks are escaped, and slashes can be.
-_DIGIT, _BREAK = "[A-Za-z0-9+/_-]", r"(?:\r?\n|(?:\\+r)?\\+n)"
-_PROBE = re.compile(r"[A-Za-z0-9+/_\\\r\n-]{256}")
+_BREAK = r"(?:\r?\n|(?:\\+r)?\\+n)[ \t]{0,16}+"
+_PROBE = re.compile(rf"\S{{0,80}}?\s{{0,18}}{_DIGIT}{{40}}")
 _RUN = re.compile(
-    rf"{_DIGIT}{{60,}}+(?:\\+/{_DIGIT}*+)*+"
-    rf"(?:(?:{_BREAK}{_DIGIT}{{60,}}+)++(?:{_BREAK}{_DIGIT}++(?=[=\r\n\\\"]|$))?)?={{0,2}}"
+    rf"(?:\\+[nrt])?+({_DIGIT}{{60,}}+(?:\\+/{_DIGIT}*+)*+"
+    rf"(?:(?:{_BREAK}{_DIGIT}{{60,}}+)++(?:{_BREAK}{_DIGIT}++(?=[=\r\n\\\"]|$))?)?={{0,2}})"
 )
-_MIXED = re.compile(r"(?=.*?[a-z])(?=.*?[A-Z])(?=.*?\d)", re.DOTALL)
-"""Hexadecimal and DNA are text that a model may be meant to read."""
+_MIXED = re.compile(r"(?=.*?[a-z])(?=.*?\d)", re.DOTALL)
 
 
 class Run(NamedTuple):
@@ -31,12 +31,13 @@ _known = Known[list[Run]](4096)
 
 def runs_in(text: str) -> list[Run]:
     probes = range(0, len(text) - _SHORTEST // 4, _SHORTEST // 2)
-    if len(text) < _SHORTEST or not any(_PROBE.match(text, at) for at in probes):
+    is_asked_for = text.startswith(notes.RECALLED)
+    if len(text) < _SHORTEST or is_asked_for or not any(_PROBE.match(text, at) for at in probes):
         return []
     if (runs := _known.get(key := _core.digest(text))) is None:
-        spans = (match.span() for match in _RUN.finditer(text))
+        spans = (match.span(1) for match in _RUN.finditer(text))
         long = (span for span in spans if span[1] - span[0] >= _SHORTEST)
-        runs = _known.keep(key, [_run(text, *span) for span in long if _MIXED.match(text, *span)])
+        runs = _known.keep(key, [_run(text, *span) for span in long if _is_base64(text, *span)])
     return runs
 
 
@@ -51,6 +52,12 @@ def without_base64(text: str) -> str:
 
 def payload(text: str, start: int, end: int) -> str:
     return re.sub(_BREAK, "", text[start:end]).replace("\\", "")
+
+
+def _is_base64(text: str, start: int, end: int) -> bool:
+    """Two in five of its digits are capitals. Paths, hexadecimal and DNA are meant to be read."""
+    capitals = sum(map(str.isupper, text[start : start + _SHORTEST]))
+    return capitals > _SHORTEST // 4 and bool(_MIXED.match(text, start, end))
 
 
 def _run(text: str, start: int, end: int) -> Run:

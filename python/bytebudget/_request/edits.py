@@ -1,5 +1,6 @@
 """The changes that a plan can make, as values. Every position is one in the caller's request."""
 
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from bytebudget._formats.base import Format
@@ -41,6 +42,24 @@ class SetText(NamedTuple):
 
     def apply(self, draft: Draft, format: Format) -> None:
         (format.set_result if self.is_result else Draft.set)(draft, self.path, self.text)
+
+
+class SetResult(NamedTuple):
+    """Give the texts of one tool result new ones. A single new text stands for all of them."""
+
+    paths: tuple[Path, ...]
+    texts: tuple[str, ...]
+
+    def apply(self, draft: Draft, format: Format) -> None:
+        first, is_one = self.paths[0], len(self.texts) < len(self.paths)
+        siblings = [(*first[:-2], number, "text") for number in range(len(self.paths))]
+        if is_one and list(self.paths) == siblings and len(draft.at(first[:-2])) == len(siblings):
+            parts = draft.at(first[:-2])
+            if all(part.get("type") == format.text_type for part in parts):
+                parts[:] = [format.text_part(self.texts[0]) | format.marker(parts[-1])]
+                return
+        for path, text in zip(self.paths, chain(self.texts, repeat("...")), strict=False):
+            format.set_result(draft, path, text)
 
 
 class RemoveMedia(NamedTuple):
@@ -105,7 +124,7 @@ class SetFields(NamedTuple):
 
 
 _MediaEdit = RemoveMedia | SetImage | Attach | MoveOut
-Edit = Drop | Replace | Insert | SetText | _MediaEdit | ReplaceSurrogates | SetFields
+Edit = Drop | Replace | Insert | SetText | SetResult | _MediaEdit | ReplaceSurrogates | SetFields
 
 
 def encodable(value: Any) -> Any:

@@ -8,9 +8,9 @@ Only the messages that an edit touches are read again. `rendered` closes the gap
 import builtins
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, compress, count, pairwise
+from itertools import accumulate, compress, count, groupby, pairwise
 from operator import is_not
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -23,7 +23,7 @@ from bytebudget._formats.image_tokens import image_tokens, page_tokens
 from bytebudget._formats.media import Data, Media
 from bytebudget._media.header import base64_length
 from bytebudget._request.edits import Edit, Replace, SetFields
-from bytebudget._request.notes import PREFIX, RECALLED
+from bytebudget._request.notes import PREFIX, RECALLED, is_placeholder
 from bytebudget._request.weight import Weight
 
 PageCount = Callable[[Data], int | None]
@@ -246,6 +246,18 @@ class Index(Struct, frozen=True, dict=True, eq=False):
         """What the user wrote in a message, also beside a tool's result."""
         is_users = self.roles[position] in ("user", "tool")
         return self.format.text(self.messages[position]) if is_users else ""
+
+    def results(self, position: int) -> list[list[tuple[Path, Any]]]:
+        """Each tool result in a message, as its texts or JSON values with their places.
+
+        The guard's own placeholders are no part of it.
+        """
+        found = self.format.results(self.messages[position])
+        own = (each for each in found if not (isinstance(each[1], str) and is_placeholder(each[1])))
+        parts = (((position, *path), value) for path, value in own)
+        return [
+            list(group) for _, group in groupby(parts, lambda p: self.format.whole_result(p[0]))
+        ]
 
     # Its weight
 

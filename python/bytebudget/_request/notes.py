@@ -22,6 +22,7 @@ _MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
 _ID = re.compile("[0-9a-f]{16}")
 _RECALL = re.compile(r'("?)\[bytebudget: recall id ([0-9a-f]{16}), offset (\d{1,12})\]\1\s*')
 _CUT = re.compile(r"\n\[bytebudget: \d+ characters left out, id (\w{16}), from offset (\d+)\]\n")
+_PAGE = re.compile(r"\[bytebudget: recalled id \w{16}, characters (\d{1,12}) to .*\n")
 _LINE_CHARS = 80
 _LONGEST_NOTE = 600
 
@@ -110,8 +111,13 @@ def shortened(text: str, longest: int, recallable: bool = True) -> str:
         return text
     id = recallable and text_id(text)
 
-    def note(count: int, offset: int) -> str:
-        return characters_left_out(count, f", id {id}, from offset {offset}" if id else "")
+    page = _PAGE.match(text)
+    shift = int(page[1]) - page.end() if page else 0  # from a place in a page to the original's
+
+    def note(count: int, at: int) -> str:
+        return characters_left_out(
+            count, f", id {id}, from offset {max(0, at + shift)}" if id else ""
+        )
 
     kept = max(0, longest - len(note(len(text), longest)))
     head, tail = text[: kept - kept // 2], text[len(text) - kept // 2 :]

@@ -106,18 +106,16 @@ fn sampled_cost<U: Copy + Into<u32>>(units: &[U]) -> u64 {
     (0..windows).map(window_cost).sum::<u64>() * units.len() as u64 / (windows * WINDOW) as u64
 }
 
-/// Capitals, small letters and digits, with no space or punctuation between them.
+/// Capitals, small letters and digits with nothing between them, and more capitals than a path has.
 fn is_base64<U: Copy + Into<u32>>(window: &[U]) -> bool {
-    let kinds = window
-        .iter()
-        .try_fold(0, |kinds, &unit| match u8::try_from(unit.into()).ok()? {
-            b'A'..=b'Z' => Some(kinds | 1),
-            b'a'..=b'z' => Some(kinds | 2),
-            b'0'..=b'9' => Some(kinds | 4),
-            b'+' | b'/' | b'-' | b'_' | b'\r' | b'\n' => Some(kinds),
+    let capitals = window.iter().try_fold(0, |capitals, &unit| {
+        match u8::try_from(unit.into()).ok()? {
+            b'A'..=b'Z' => Some(capitals + 1),
+            b'a'..=b'z' | b'0'..=b'9' | b'+' | b'/' | b'-' | b'_' | b'\r' | b'\n' => Some(capitals),
             _ => None,
-        });
-    kinds == Some(7)
+        }
+    });
+    capitals.is_some_and(|count| (WINDOW / 5..WINDOW * 4 / 5).contains(&count))
 }
 
 fn cost<U: Copy + Into<u32>>(mut before: u32, units: &[U]) -> u64 {
