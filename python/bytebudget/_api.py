@@ -3,7 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, ClassVar, Self, TypeVar, Unpack
 
 from bytebudget._adapters import boto, calls, genai, generic, http, stainless
 from bytebudget._adapters.receiving import Sender
@@ -59,6 +59,9 @@ class Guard:
     the format is known; `format=`; and `namespace=`, which keeps this call's checkpoints apart.
     """
 
+    _DEFAULTS: ClassVar[dict[str, Any]] = {}
+    """Settings that lie under the file's and the keywords."""
+
     def __init__(self, **options: Unpack[Options]) -> None:
         settings: dict[str, Any] = dict(options)
         take = partial(_take, settings)
@@ -72,7 +75,7 @@ class Guard:
         summarize: Summarize | None = take("summarize", Callable)
         path, provider = take("config", str | os.PathLike), take("provider", str)
         self._context = Context(
-            Config(settings, path, provider),
+            Config(settings, path, provider, self._DEFAULTS),
             open_store(store),
             namespace,
             format_named(format) if format else None,

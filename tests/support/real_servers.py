@@ -22,7 +22,7 @@ http {{
     fastcgi_temp_path fastcgi; uwsgi_temp_path uwsgi; scgi_temp_path scgi;
     server {{
         listen 127.0.0.1:{port};
-        location / {{ proxy_pass {upstream}; proxy_buffering off; proxy_read_timeout 600s; }}
+        location / {{ proxy_pass {upstream}; proxy_buffering off; proxy_read_timeout 600s; {more} }}
     }}
 }}
 """
@@ -56,12 +56,12 @@ def is_up(url):
         return False
 
 
-def nginx(upstream, folder):
+def nginx(upstream, folder, more=""):
     program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
     if not program:
         pytest.skip("nginx is not installed; run .ci/servers")
     port = free_port()
-    (folder / "nginx.conf").write_text(NGINX.format(port=port, upstream=upstream))
+    (folder / "nginx.conf").write_text(NGINX.format(port=port, upstream=upstream, more=more))
     return running([program, "-p", folder, "-c", "nginx.conf", "-e", "error.log"], port)
 
 

@@ -78,8 +78,13 @@ def _sealed(headers: Any, names: list[str]) -> str | None:
     """Why the body cannot be changed, if that is so."""
     if headers.get("content-encoding", "identity") != "identity":
         return "compressed"
+    return "signed" if is_signed(headers, names) else None
+
+
+def is_signed(headers: Any, names: list[str]) -> bool:
+    """`names` are those of the headers and of the query's parameters."""
     scheme = headers.get("authorization", "").rpartition(" ")[0]
-    return "signed" if _SEAL.search(" ".join([scheme, *names]).lower()) else None
+    return bool(_SEAL.search(" ".join([scheme, *names]).lower()))
 
 
 def _request(given: Any, endpoint: Endpoint, send: Send) -> Any:

@@ -172,8 +172,9 @@ class Config:
         keywords: Mapping[str, object],
         path: str | os.PathLike[str] | None = None,
         provider: str | None = None,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        self._keywords = check_settings(keywords)
+        self._keywords, self._defaults = check_settings(keywords), dict(defaults or {})
         self._path = os.path.abspath(DEFAULT_FILE if path is None else path)
         self._optional = path is None
         self._provider = provider and row_name(provider)
@@ -220,7 +221,8 @@ class Config:
         self, file: SettingsFile, host: str, model: str, format: str, warn: Callable[[str], None]
     ) -> Resolved:
         names = file.rows_for(host, self._provider)
-        base, own = from_presets(names, model, format) | file.settings, file.layered(names, model)
+        base = self._defaults | from_presets(names, model, format) | file.settings
+        own = file.layered(names, model)
         try:
             settings = Settings(**base | own | self._keywords)
         except SettingsError as error:  # each row is sound, but two disagree

@@ -53,7 +53,7 @@ def _exchange(context: Context, call: Call, state: CallState, observer: Observer
         state, sent = plan.state, plan.sent
         if not state.is_light:
             yield from records.announce(call, plan, observer)
-        outcome: Outcome = yield Send(body, hold=state.is_at_risk(sent))
+        outcome: Outcome = yield Send(body, hold=call.minds_window and state.is_at_risk(sent))
         if isinstance(outcome, Accepted):
             observer.accepted(call, plan, body)
             record = partial(_record, context, summaries.detached(call, plan), plan, observer)
@@ -66,7 +66,8 @@ def _exchange(context: Context, call: Call, state: CallState, observer: Observer
 
         yield Unblock()
         learned = yield from _recover(call, plan, outcome, sends_left, observer)
-        if not (sends_left and learned.needs) or call.endpoint.fits_only:
+        may_retry = call.endpoint.counts_only or not call.endpoint.fits_only
+        if not (sends_left and learned.needs and may_retry):
             break
         # If the caller gives up during a summary, its retry should not start afresh.
         yield records.save(call, learned.state, recording.failed(call, learned.state))

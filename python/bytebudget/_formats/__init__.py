@@ -21,6 +21,11 @@ FORMATS: dict[str, Format] = {
     format.name: format
     for format in (Gemini(), Bedrock(), Anthropic(), OpenAIChat(), OpenAIResponses())
 }
+_COUNTING = {
+    "/messages/count_tokens": "/messages",
+    "/responses/input_tokens": "/responses",
+    ":countTokens": ":generateContent",
+}
 
 
 def format_named(name: str) -> Format:
@@ -63,6 +68,14 @@ def route(path: str) -> Route:
                 format, path[: match.start()], unquote(match.groupdict().get("model") or "")
             )
     return Route(None, path)
+
+
+def counted_path(path: str) -> str | None:
+    """For a path that counts a request's tokens, the one that takes the request itself."""
+    for counts, takes in _COUNTING.items():
+        if path.endswith(counts):
+            return path.removesuffix(counts) + takes
+    return None
 
 
 def read_reply(events: list[Json]) -> Reply | None:

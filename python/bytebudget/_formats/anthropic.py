@@ -24,6 +24,7 @@ _OWN_KEYS = ("system", "anthropic_version", "stop_sequences", "output_config")
 _THINKING = ("thinking", "redacted_thinking")
 _OWN_BLOCKS = ("image", "document", "tool_use", "tool_result", *_THINKING)
 _CHAT_BLOCKS = ("image_url", "file", "input_audio")
+_ERRORS = {403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
 _CLIENT_TOOLS = (
     *("custom", "bash_", "text_editor", "computer", "browser", "memory"),
     *("tool_search", "wait_"),  # the server's, but they have no side effect
@@ -187,6 +188,10 @@ class Anthropic(Format):
             return None
         stop = delta.get("stop_reason")
         return Reply(delta.get("text") or "", stop == "tool_use", stop)
+
+    def error(self, status: int, message: str) -> Json:
+        kind = _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
 
     def usage(self, body: Json) -> Json | None:
         return super().usage(body.get("message") or body)

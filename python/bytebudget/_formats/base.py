@@ -354,6 +354,11 @@ class Format(ABC):
     def said(self, event: Json) -> Reply | None:
         """What one event, or a whole body, adds to the reply."""
 
+    def error(self, status: int, message: str) -> Json:
+        """The body of an error response."""
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
     def usage(self, body: Json) -> Json | None:
         """The usage figures in a reply's body, or in one event of a stream."""
         usage: Json | None = body.get(self.usage_key)

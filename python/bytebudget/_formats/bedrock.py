@@ -180,6 +180,9 @@ class Bedrock(Format):
         stop = dig(event, "messageStop", "stopReason")
         return Reply(text or "", stop == "tool_use", stop) if text or stop else None
 
+    def error(self, status: int, message: str) -> Json:
+        return {"message": message}
+
     def usage(self, body: Json) -> Json | None:
         return super().usage(body.get("metadata") or body)
 

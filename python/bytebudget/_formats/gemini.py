@@ -191,6 +191,10 @@ class Gemini(Format):
         stop = _get(dig(event, "candidates", 0), "finishReason")
         return Reply(self.text(content), any(self.calls(content)), stop)
 
+    def error(self, status: int, message: str) -> Json:
+        kind = "UNAVAILABLE" if status >= 500 else "INVALID_ARGUMENT"
+        return {"error": {"code": status, "message": message, "status": kind}}
+
     def input_tokens(self, usage: Json) -> int | None:
         return usage.get("promptTokenCount")
 

@@ -106,6 +106,8 @@ class Observer:
 
     def complete(self, call: Call, plan: Plan, response: Response) -> tuple[Format, Json | None]:
         """Put the call in the usage ledger. Returns the reply's format and its usage object."""
+        if call.endpoint.counts_only:
+            return plan.sent.format, None
         return self._record(call, plan.state, plan.sent, response, self._bytes, is_summary=False)
 
     def summarised(

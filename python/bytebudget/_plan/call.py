@@ -31,6 +31,12 @@ class Call(Struct, frozen=True):
         return position - self.index.system_count
 
     @property
+    def minds_window(self) -> bool:
+        """An agent that manages its own window has to hear of an overflow, or it never compacts."""
+        is_asked_to = self.settings.window or self.settings.strategy != "offload"
+        return bool(is_asked_to) or not self.endpoint.has_own_window
+
+    @property
     def is_short(self) -> bool:
         """Whether many users could send these very messages, as they do "Hi"."""
         return sum(self.index.sizes[self.index.system_count :]) < _SHORT_BYTES

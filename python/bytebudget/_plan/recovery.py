@@ -77,6 +77,8 @@ def recover(
 
     if refusal and _is_about_bytes(refusal, state, sent):
         refusal = Refusal("body_too_large")
+    if refusal and refusal.kind == "context_overflow" and not call.minds_window:
+        return Recovery(state)
     learning = Learning(call, state, sent, refusal or Refusal("body_too_large", local=True), now)
     fault = media_fault(status, body)
     if sent.has_surrogate and mentions("surrogate", status, body):

@@ -24,6 +24,10 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     namespace: str | None = None
     fits_only: bool = False
     """Whether the provider writes a summary here, so that the guard makes none of its own."""
+    counts_only: bool = False
+    """Whether the provider only counts the request's tokens, so that this is no model call."""
+    has_own_window: bool = False
+    """Whether the caller is an agent that manages its token window itself."""
 
     @classmethod
     def at(

@@ -11,7 +11,7 @@ from bytebudget.console.display import printable
 from bytebudget.errors import ByteBudgetError
 from bytebudget.events import log
 
-_COMMANDS = ("explain", "fit", "diff", "simulate", "compress", "usage", "console")
+_COMMANDS = ("run", "serve", "explain", "fit", "diff", "simulate", "compress", "usage", "console")
 _HELP = """Keep model requests under their byte cap, and their prompt cache warm.
 
 Example: bytebudget explain request.json --limit 16MiB"""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from bytebudget.errors import SettingsError
 
@@ -46,10 +47,19 @@ def create_app(
 
 
 @contextmanager
-def needs_extra() -> Iterator[None]:
+def needs_extra(extra: str = "console") -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        remedy = "in a clone, run pip install '.[console]'"
-        message = f"the console needs bytebudget[console] for {error.name}: {remedy}"
+        remedy = f"in a clone, run pip install '.[{extra}]'"
+        message = f"the {extra} needs bytebudget[{extra}] for {error.name}: {remedy}"
         raise SettingsError(message) from error
+
+
+def host_name(host: str) -> str | None:
+    """A host without its port, or None if it is not just that."""
+    try:
+        parts = urlsplit(f"//{host}")
+    except ValueError:
+        return None
+    return parts.hostname if parts.netloc == host and "@" not in host else None

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from inspect import isawaitable
-from urllib.parse import urlsplit
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
@@ -10,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bytebudget.console import Authorize
+from bytebudget.console import Authorize, host_name
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
@@ -25,7 +24,7 @@ _HEADERS = {
 class Gate:
     def __init__(self, app: ASGIApp, authorize: Authorize, hosts: Sequence[str]) -> None:
         self.app, self.authorize = app, authorize
-        self.hosts = {_name(host) or host.lower() for host in hosts}
+        self.hosts = {host_name(host) or host.lower() for host in hosts}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -38,7 +37,7 @@ class Gate:
 
     async def _refusal(self, request: Request) -> Response | None:
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
-        if _name(host) not in self.hosts:
+        if host_name(host) not in self.hosts:
             return PlainTextResponse("This Host is not among the console's hosts.", 403)
         # A proxy that ends TLS may leave the scheme as http.
         own = {f"https://{host}", f"{request.scope['scheme']}://{host}"}
@@ -50,12 +49,3 @@ class Gate:
         if isinstance(verdict, Response):
             return verdict
         return None if verdict is True else PlainTextResponse("Not authorised.", 403)
-
-
-def _name(host: str) -> str | None:
-    """A host without its port, or None if it is not just that."""
-    try:
-        parts = urlsplit(f"//{host}")
-    except ValueError:
-        return None
-    return parts.hostname if parts.netloc == host and "@" not in host else None
