@@ -17,7 +17,7 @@ from tests.support.wires import CHAT
 from tests.unit.console.test_console import running
 from tests.unit.observe.test_usage_report import DAY, call, chat
 
-COMMANDS = ("explain", "fit", "diff", "simulate", "compress", "usage", "console")
+COMMANDS = ("run", "serve", "explain", "fit", "diff", "simulate", "compress", "usage", "console")
 REQUESTS = {
     "4 KB": lambda: CHAT.request(CHAT.agent(5, text=500), model="gpt-5"),
     "1 MB": lambda: CHAT.request(CHAT.agent(10, 72_000, text=4000), model="gpt-5"),

@@ -31,7 +31,7 @@ EVENTS = list(map(server_sent, CHAT.events(CHAT.reply("Done.", 1000, 0))))
 UNBUFFERED = "client_max_body_size 0; proxy_request_buffering off; proxy_http_version 1.1;"
 OFFLINE = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False"}
 OFFLINE |= {"HEADROOM_TELEMETRY": "off", "HEADROOM_UPDATE_CHECK": "off", "DO_NOT_TRACK": "1"}
-OFFLINE |= {"HF_HUB_OFFLINE": "1", "HEADROOM_OFFLINE": "1"}
+OFFLINE |= {"HF_HUB_OFFLINE": "1", "HEADROOM_OFFLINE": "1", "HEADROOM_BEACON": "off"}
 
 
 async def model(scope, receive, send):
@@ -94,7 +94,7 @@ def peers(upstream, folder, stack):
         "LiteLLM": [f"{PEERS}/litellm/bin/litellm", "--config", folder / "litellm.yaml"],
         "Headroom": [f"{PEERS}/headroom/bin/headroom", "proxy", "--openai-api-url", upstream],
     }
-    commands["Headroom"] += ["--no-rate-limit", "--no-cache"]
+    commands["Headroom"] += ["--anthropic-api-url", upstream, "--no-rate-limit", "--no-cache"]
     env = ["env", f"HOME={folder}", *(f"{name}={value}" for name, value in OFFLINE.items())]
     ports = {name: free_port() for name in commands}
     return {

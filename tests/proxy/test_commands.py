@@ -72,7 +72,10 @@ def test_run_leaves_ctrl_c_to_the_agent_and_passes_sigterm_on():
         assert process.stdout.readline() == b"ready\n"
         os.killpg(process.pid, signal.SIGINT)
         assert process.stdout.readline() == b"mine\n"
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.readline() == b"mine\n"
         process.terminate()
+        assert process.stdout.read() == b""
         assert process.wait(20) == 128 + signal.SIGTERM
 
 
@@ -114,6 +117,8 @@ def test_sigterm_lets_a_stream_finish():
         process.terminate()
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.4)
+        with pytest.raises(httpx2.ConnectError):
+            post(process, {})
         release.set()
         assert reply.result().text == "one two"
         process.wait(20)

@@ -139,6 +139,34 @@ def test_a_stream_that_breaks_does_not_look_complete():
         client.post(CHAT.path, json=large())
 
 
+@pytest.mark.parametrize("hangs_up", [False, True])
+@pytest.mark.parametrize("path", [CHAT.path, "/v1/files"])
+def test_an_answer_that_comes_before_the_body_is_read(path, hangs_up):
+    def refuse():
+        connection, _ = listener.accept()
+        connection.recv(1000)
+        connection.sendall(b"HTTP/1.1 429 No\r\nretry-after: 7\r\ncontent-length: 4\r\n\r\nslow")
+        return connection.close() if hangs_up else connection
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        proxy(f"http://127.0.0.1:{listener.getsockname()[1]}") as client,
+        ThreadPoolExecutor() as thread,
+    ):
+        refusing = thread.submit(refuse)
+        reply = client.post(path, json=CHAT.request([CHAT.user("word " * 4_000_000)]), timeout=10)
+        assert hangs_up or refusing.result().close() is None
+    assert (reply.status_code, reply.headers["retry-after"], reply.text) == (429, "7", "slow")
+
+
+def test_an_offer_of_http_2_is_ignored():
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AA"}
+    with upstream() as server, proxy(server.url) as client:
+        for _ in range(2):
+            client.post(CHAT.path, content=CHAT.dumps(large()), headers=offer).raise_for_status()
+    assert [got.body for got in server.received] == [CHAT.dumps(large())] * 2
+
+
 # Guarded
 
 
@@ -243,7 +271,9 @@ def test_a_signed_request_passes_with_one_warning(events):
     [
         "authorization: Bearer eyJ{}",
         "x-api-key: {}",
-        "cookie: id={}",
+        "cookie: __cf_bm=1; id={}",
+        "x-gateway-token: {}",
+        "cf-access-jwt-assertion: {}",
         "x-portkey-api-key: {}",
         "?key={}",
     ],
@@ -260,6 +290,13 @@ def test_different_credentials_share_no_summary(credential, caplog):
             client.post(path, json=large(), headers=headers)
     assert len(provider.summaries) == 2
     assert "SECRET" not in "".join(r.getMessage() for r in caplog.records if r.name == "bytebudget")
+
+
+def test_a_load_balancers_cookie_is_no_credential():
+    with upstream(capped) as server, proxy(server.url) as client:
+        for n in range(3):
+            client.post(CHAT.path, json=large(), headers={"cookie": f"__cf_bm={n}; AWSALB={n}"})
+    assert sum(len(got.body) > LIMIT for got in server.received[-2:]) == 0
 
 
 def test_it_reaches_only_its_upstream():

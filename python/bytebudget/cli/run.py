@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 
 _FROM_THE_TERMINAL = ("SIGINT", "SIGQUIT")
 """The agent gets these itself."""
-_PASSED_ON = ("SIGTERM", "SIGHUP")
+_PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 def run(
@@ -56,19 +58,33 @@ def run(
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
-    """Its exit status, as a shell would give it."""
+    """Its exit status, as a shell would give it.
+
+    With no terminal it gets a process group of its own, so that each signal reaches it just once,
+    whether that was sent to this process or to this group.
+    """
+    group = None if _has_terminal() else 0
     try:
-        agent = subprocess.Popen(command, env=environment, close_fds=False)
+        agent = subprocess.Popen(command, env=environment, close_fds=False, process_group=group)
     except OSError as error:
         print(printable(f"bytebudget: {command[0]}: {error.strerror}"), file=sys.stderr)
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
-    for name in filter(lambda name: hasattr(signal, name), _FROM_THE_TERMINAL + _PASSED_ON):
-        handler = (
-            signal.SIG_IGN if name in _FROM_THE_TERMINAL else lambda n, _: agent.send_signal(n)
-        )
-        signal.signal(getattr(signal, name), handler)
+
+    def pass_on(number: int, _: object) -> None:
+        with suppress(ProcessLookupError):
+            (os.kill if group is None else os.killpg)(agent.pid, number)
+
+    for name in filter(partial(hasattr, signal), _FROM_THE_TERMINAL + _PASSED_ON):
+        is_ignored = group is None and name in _FROM_THE_TERMINAL
+        signal.signal(getattr(signal, name), signal.SIG_IGN if is_ignored else pass_on)
     status = agent.wait()
     return status if status >= 0 else 128 - status
+
+
+def _has_terminal() -> bool:
+    with suppress(OSError), open("/dev/tty"):
+        return True
+    return sys.platform == "win32"
 
 
 def _report(tally: "Tally") -> str:

@@ -29,7 +29,8 @@ class Exchange:
         path = scope.get("raw_path") or scope["path"].encode()
         self.path: bytes = path.removeprefix(scope.get("root_path", "").encode())
         self.raw_headers: Headers = scope["headers"]
-        self.headers = {name.decode("latin-1"): v.decode("latin-1") for name, v in self.raw_headers}
+        self.all_headers = [(n.decode("latin-1"), v.decode("latin-1")) for n, v in self.raw_headers]
+        self.headers = dict(self.all_headers)
         self.length = int(self.headers.get("content-length") or 0)
         self.has_body = bool(self.length) or "transfer-encoding" in self.headers
         self.has_answered = False
@@ -37,17 +38,20 @@ class Exchange:
             self._is_read.set()
 
     async def body(self) -> AsyncIterator[bytes]:
+        size = 0
         while not self._is_read.is_set():
             try:
                 async with asyncio.timeout(_STALLED):
                     message = await self._receive()
             except TimeoutError:
                 raise Gone from None
-            if message["type"] == "http.disconnect":
+            size += len(chunk := message.get("body", b""))
+            is_last = not message.get("more_body")
+            if message["type"] == "http.disconnect" or (is_last and size < self.length):
                 raise Gone
-            if not message.get("more_body"):
+            if is_last:
                 self._is_read.set()
-            yield message.get("body", b"")
+            yield chunk
 
     async def unless_gone(self, work: Coroutine[Any, Any, None]) -> None:
         """Cancel `work` if the agent hangs up."""
@@ -71,8 +75,12 @@ class Exchange:
     async def relay(self, response: httpx2.Response) -> None:
         """All but its end, which `finish` sends."""
         assert isinstance(response.stream, httpx2.AsyncByteStream)
+        status = response.status_code if response.status_code < 600 else 502
+        # The server checks a length against the body that it is given.
+        has_other_length = status in (204, 304) or "transfer-encoding" in response.headers
         try:
-            await self._start(response.status_code, end_to_end(response.headers.raw))
+            dropped = b"content-length" * has_other_length
+            await self._start(status, end_to_end(response.headers.raw, dropped))
             async for chunk in response.stream:
                 await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
         finally:

@@ -20,9 +20,10 @@ from bytebudget.proxy.exchange import Exchange
 from bytebudget.proxy.upstream import Upstream, end_to_end
 
 _CREDENTIAL = re.compile(
-    r"(?<!idempotency-)key$|authorization$|auth$|(auth|access|api|session)[-_]token$|secret$"
-    r"|cookie$|account-id$"
+    r"(?<!idempotency-)key$|auth|jwt|token$|secret|password|credential|account-id$|^cookie$"
 )
+_ROUTING_COOKIE = re.compile(r"\b(_*cf\w+|AWSALB\w*|ARRAffinity\w*|INGRESSCOOKIE)=[^;]*;? ?")
+"""These come from load balancers and bot filters. They change often, and name no one."""
 
 
 @dataclass
@@ -60,9 +61,7 @@ class ProxyGuard(Guard):
         plain = await lease.decompressed(given, coding) if coding else given
         read = partial(calls.read_body, context, plain or b"", beside_a_loop=True)
         raw = await off_loop(read) if len(plain or b"") > calls.LIGHT_BYTES else read()
-        # Tokens that rotate count too: a conversation may lose its records, but never shares them.
-        named = (*exchange.headers.items(), *parameters)
-        key = "\n".join(sorted(value for name, value in named if _CREDENTIAL.search(name.lower())))
+        key = _credentials([*exchange.all_headers, *parameters])
         endpoint = raw and calls.endpoint_of(upstream.host, unquote(counted or path), raw.body, key)
 
         async def send(each: Send) -> httpx2.Response:
@@ -95,3 +94,10 @@ class ProxyGuard(Guard):
             context, endpoint, raw, Sender(send, http.open_reply)
         )
         return response
+
+
+def _credentials(named: list[tuple[str, str]]) -> str:
+    """Tokens that rotate count too: a conversation may lose its records, but never shares them."""
+    found = ((name, value) for name, value in named if _CREDENTIAL.search(name.lower()))
+    values = (_ROUTING_COOKIE.sub("", v) if name == "cookie" else v for name, v in found)
+    return "\n".join(sorted(filter(None, values)))

@@ -3,14 +3,15 @@
 import json
 import logging
 import os
+import re
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import httptools  # noqa: F401 - so that its absence is reported with the extra's name
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from bytebudget.errors import SettingsError
 from bytebudget.events import log
@@ -19,8 +20,20 @@ from bytebudget.proxy.app import Proxy
 
 _OPTIONS = "BYTEBUDGET_PROXY_OPTIONS"
 """How a worker process is told."""
+_H2C = re.compile(rb"\r\nupgrade: *h2c *(?=\r\n)", re.IGNORECASE)
+
+
+class _Protocol(HttpToolsProtocol):
+    def data_received(self, data: bytes) -> None:
+        """Java and curl offer HTTP/2 with a request, whose body the parser would then skip."""
+        is_new = self.cycle is None or (self.cycle.response_complete and not self.cycle.more_body)
+        if is_new and (offer := _H2C.search(data, 0, data.find(b"\r\n\r\n") + 2)):
+            data = data[: offer.start()] + data[offer.end() :]
+        super().data_received(data)
+
+
 _UVICORN: dict[str, Any] = {
-    "http": "httptools",
+    "http": _Protocol,
     "ws": "none",
     "lifespan": "on",
     "timeout_keep_alive": 120,  # longer than clients keep theirs, so that they close first
@@ -46,9 +59,12 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(listener: socket.socket, options: dict[str, Any], workers: int) -> None:
     """Until SIGTERM or Ctrl+C. Requests that are under way are finished first."""
     os.environ[_OPTIONS] = json.dumps(options)
-    uvicorn.run(
-        f"{__name__}:worker", factory=True, fd=listener.fileno(), workers=workers, **_UVICORN
-    )
+    app = f"{__name__}:worker"
+    if workers > 1:
+        uvicorn.run(app, factory=True, fd=listener.fileno(), workers=workers, **_UVICORN)
+        return
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(uvicorn.Config(app, factory=True, **_UVICORN)).run([listener])
 
 
 def worker() -> Proxy:

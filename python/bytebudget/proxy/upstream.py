@@ -15,6 +15,8 @@ from urllib.request import getproxies, proxy_bypass
 import httpx2
 
 from bytebudget.errors import SettingsError
+from bytebudget.events import log
+from bytebudget.proxy import listening
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -51,6 +53,7 @@ class Upstream:
             limits=_POOL,
             proxy=proxy and (proxy if "://" in proxy else f"http://{proxy}"),
         )
+        self._transport._pool._network_backend = listening.Backend()  # it has no keyword for that
 
     def target(self, path: bytes, query: bytes) -> bytes | None:
         """None for a path that could lead out from under the upstream's own."""
@@ -116,5 +119,5 @@ def _tls() -> ssl.SSLContext:
         try:
             context.load_verify_locations(os.environ[name])
         except OSError as error:
-            raise SettingsError(f"{name}: {error.strerror or error}") from None
+            log.warning("%s is not used: %s", name, error.strerror or error)
     return context
