@@ -9,6 +9,7 @@ import json
 import os
 import random
 import re
+import secrets
 import statistics
 import sys
 import time
@@ -28,6 +29,7 @@ pytestmark = pytest.mark.slow
 
 PEERS, SOAK_SECONDS = os.environ.get("PEERS"), int(os.environ.get("SOAK_SECONDS", "300"))
 EVENTS = list(map(server_sent, CHAT.events(CHAT.reply("Done.", 1000, 0))))
+KEY = f"sk-{secrets.token_hex(32)}"
 UNBUFFERED = "client_max_body_size 0; proxy_request_buffering off; proxy_http_version 1.1;"
 OFFLINE = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False"}
 OFFLINE |= {"HEADROOM_TELEMETRY": "off", "HEADROOM_UPDATE_CHECK": "off", "DO_NOT_TRACK": "1"}
@@ -65,7 +67,7 @@ def body_of(size):
 
 
 def call(connection, *pieces, query=""):
-    headers = {"content-type": "application/json", "authorization": "Bearer sk-none"}
+    headers = {"content-type": "application/json", "authorization": f"Bearer {KEY}"}
     headers["content-length"] = str(sum(map(len, pieces)))
     connection.request("POST", CHAT.path + query, pieces, headers)
     response = connection.getresponse()
@@ -89,6 +91,7 @@ def peers(upstream, folder, stack):
         return {}
     target = {"model": "openai/gpt-4o", "api_base": f"{upstream}/v1", "api_key": "none"}
     config = {"model_list": [{"model_name": "gpt-4o", "litellm_params": target}]}
+    config["general_settings"] = {"master_key": KEY}
     (folder / "litellm.yaml").write_text(json.dumps(config))
     commands = {
         "LiteLLM": [f"{PEERS}/litellm/bin/litellm", "--config", folder / "litellm.yaml"],
