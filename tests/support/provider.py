@@ -166,13 +166,15 @@ _ROUTES = {
 }
 
 
-class Handler(BaseHTTPRequestHandler):
+class QuietHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def log_message(self, *_):
         pass
 
+
+class Handler(QuietHandler):
     def handle(self):
         with suppress(ConnectionResetError):  # a client that was killed
             super().handle()

@@ -6,11 +6,13 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import httpx2
 from bytebudget.proxy import create_app
 from bytebudget.proxy.server import in_thread
+
+from tests.support.provider import QuietHandler
 
 BYTEBUDGET = [sys.executable, "-m", "bytebudget"]
 
@@ -28,13 +30,7 @@ class Got:
         return json.loads(self.body)
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *_):
-        pass
-
+class _Handler(QuietHandler):
     def handle(self):
         with suppress(OSError):
             super().handle()
